@@ -1,4 +1,4 @@
-"""The nine workloads."""
+"""The workloads, by name."""
 
 import functools
 
@@ -17,14 +17,26 @@ WORKLOADS = {
         rate_exponents={"small": -7, "large": -7},
     ),
     "gpt_flax_init": Workload(
-        functools.partial(language.create_problem, initialization="flax"),
+        functools.partial(language.create_gpt_problem, initialization="flax"),
         step_counts={"small": 1000, "large": 400},
         rate_exponents={"small": -7, "large": -9},
     ),
     "gpt_gpt2_init": Workload(
-        functools.partial(language.create_problem, initialization="gpt2"),
+        functools.partial(language.create_gpt_problem, initialization="gpt2"),
         step_counts={"small": 1000, "large": 400},
         rate_exponents={"small": -9, "large": -10},
+    ),
+    "gpt_large_batch": Workload(
+        functools.partial(
+            language.create_gpt_problem, initialization="gpt2", batch_multiplier=16
+        ),
+        step_counts={"small": 500, "large": 200},
+        rate_exponents={"small": -7, "large": -10},
+    ),
+    "llama": Workload(
+        language.create_llama_problem,
+        step_counts={"small": 1000, "large": 400},
+        rate_exponents={"small": -8, "large": -10},
     ),
     "resnet": Workload(
         classification.create_resnet_problem,
@@ -40,18 +52,15 @@ WORKLOADS = {
         classification.create_vit_problem,
         step_counts={"small": 600, "large": 1000},
         rate_exponents={"small": -8, "large": -10},
-        is_held_out=True,
     ),
     "denoiser": Workload(
         diffusion.create_problem,
         step_counts={"small": 500, "large": 2000},
         rate_exponents={"small": -5, "large": -9},
-        is_held_out=True,
     ),
     "skip_gram": Workload(
         skip_gram.create_problem,
         step_counts={"small": 600, "large": 1000},
         rate_exponents={"small": -5, "large": -6},
-        is_held_out=True,
     ),
 }
