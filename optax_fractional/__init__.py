@@ -12,6 +12,7 @@ from optax_fractional._alias import (
 )
 from optax_fractional._diagnostics import get_diagnostics
 from optax_fractional._directions.adam import ScaleByApFogdlAdamState
+from optax_fractional._layouts import LeafLayout, get_leaf_layouts
 from optax_fractional._migration import migrate_state
 from optax_fractional._rates.bound import LeafDiagnostics
 from optax_fractional._transforms.certified import ScaleByCertifiedState
@@ -29,6 +30,7 @@ from optax_fractional._transforms.wrapper import WrapWithApFogdlState
 
 __all__ = [
     "LeafDiagnostics",
+    "LeafLayout",
     "ScaleByApFogdlAdamState",
     "ScaleByApFogdlState",
     "ScaleByCertifiedState",
@@ -42,6 +44,7 @@ __all__ = [
     "calculus",
     "fogd",
     "get_diagnostics",
+    "get_leaf_layouts",
     "migrate_state",
     "scale_by_ap_fogdl",
     "scale_by_caputo",
