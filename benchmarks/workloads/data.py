@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from examples.common import bert, docstring_task, gpt
+from examples.common import bert, checkpoints, docstring_task, gpt, gpt2
 
 Arrays = dict[str, np.ndarray]
 
@@ -19,6 +19,8 @@ GCIDE_PATH = Path("/usr/share/dictd/gcide.dict.dz")
 FASHION_MNIST_DIRECTORY = Path("/usr/share/datasets/fashion-mnist")
 
 TOKEN_COUNTS = {"validation": 65_536, "train": 4_000_000}
+GPT2_TOKEN_COUNTS = {"validation": 65_536, "train": 1_000_000}
+GPT2_CHARACTER_COUNT = 5_000_000
 WORD_COUNTS = {"validation": 65_536, "train": 1_500_000}
 IMAGE_COUNTS = {"validation": 2_000, "train": 10_000}
 WORD_VOCABULARY_SIZE = 50_000
@@ -38,6 +40,14 @@ GENERATED_BERT_CONFIG = bert.BertConfig(
     type_vocab_size=1,
     layer_norm_eps=1e-12,
     pad_token_id=0,
+)
+GENERATED_GPT2_CONFIG = gpt2.GPT2Config(
+    vocab_size=GENERATED_VOCABULARY_SIZE,
+    n_positions=8,
+    n_embd=16,
+    n_layer=1,
+    n_head=2,
+    layer_norm_epsilon=1e-5,
 )
 
 
@@ -93,6 +103,13 @@ def prepare_images() -> Arrays:
     return arrays
 
 
+def prepare_photograph() -> Arrays:
+    # The import takes a second, which a job that reads prepared data need not spend.
+    from sklearn import datasets
+
+    return {"image": datasets.load_sample_image("flower.jpg")}
+
+
 def generate_sequences() -> Arrays:
     """Returns a random walk over the vocabulary, with increments of 1 or 2."""
     length = sum(GENERATED_ROW_COUNTS.values())
@@ -122,16 +139,23 @@ class DataSource:
         directory: Contains one `.npz` file for each data set.
         model_directory: Contains MiniLM; None downloads it.
         is_generated: Generate all data and weights, and read no file.
+        gpt2_directory: Contains DistilGPT2; None downloads it.
     """
 
     directory: Path
     model_directory: Path | None = None
     is_generated: bool = False
+    gpt2_directory: Path | None = None
 
     def load_tokens(self) -> Arrays:
         if self.is_generated:
             return generate_sequences()
         return self._load_arrays("gcide_tokens", prepare_tokens)
+
+    def load_gpt2_tokens(self) -> Arrays:
+        if self.is_generated:
+            return generate_sequences()
+        return self._load_arrays("gcide_gpt2_tokens", self._prepare_gpt2_tokens)
 
     def load_words(self) -> Arrays:
         if self.is_generated:
@@ -142,6 +166,11 @@ class DataSource:
         if self.is_generated:
             return generate_classes("images", IMAGE_SHAPE, 256)
         return self._load_arrays("fashion_mnist", prepare_images)
+
+    def load_photograph(self) -> np.ndarray:
+        if self.is_generated:
+            return 8 * np.indices((16, 16, 3)).sum(axis=0).clip(max=31)
+        return self._load_arrays("photograph", prepare_photograph)["image"]
 
     def load_sentences(self) -> Arrays:
         if self.is_generated:
@@ -154,13 +183,28 @@ class DataSource:
     def load_encoder(self) -> bert.BertEncoder:
         if self.is_generated:
             return bert.BertEncoder(GENERATED_BERT_CONFIG, rngs=nnx.Rngs(0))
-        return bert.load_encoder(self._get_model_directory())
+        return bert.load_encoder(self._get_minilm_directory())
 
-    def _get_model_directory(self) -> Path:
-        return self.model_directory or bert.download_minilm()
+    def load_gpt2(self) -> gpt2.GPT2:
+        if self.is_generated:
+            return gpt2.GPT2(GENERATED_GPT2_CONFIG, rngs=nnx.Rngs(0))
+        return gpt2.load_model(self._get_gpt2_directory())
+
+    def _get_gpt2_directory(self) -> Path:
+        return self.gpt2_directory or gpt2.DISTILGPT2.download()
+
+    def _prepare_gpt2_tokens(self) -> Arrays:
+        text = read_gcide()[:GPT2_CHARACTER_COUNT]
+        tokens = gpt2.encode_text(self._get_gpt2_directory(), text)
+        return split_sequence(tokens, GPT2_TOKEN_COUNTS)
+
+    def _get_minilm_directory(self) -> Path:
+        return self.model_directory or bert.MINILM.download()
 
     def _prepare_sentences(self) -> Arrays:
-        path = bert.find_model_file(self._get_model_directory(), bert.TOKENIZER_FILE)
+        path = checkpoints.find_model_file(
+            self._get_minilm_directory(), checkpoints.TOKENIZER_FILE
+        )
         return docstring_task.build_task(path)._asdict()
 
     def _load_arrays(self, name: str, prepare: Callable[[], Arrays]) -> Arrays:

@@ -66,7 +66,9 @@ def get_muon_dimension_numbers(params: optax.Params) -> Any:
             return None
         axes = tuple(range(param.ndim))
         # These attention kernels have the shape (width, heads, head width).
-        is_input_projection = param.ndim == 3 and not name.endswith("out/kernel")
+        is_input_projection = param.ndim == 3 and name.endswith(
+            ("query/kernel", "key/kernel", "value/kernel")
+        )
         split = 1 if is_input_projection else -1
         return optax.contrib.MuonDimensionNumbers(axes[:split], axes[split:])
 
@@ -145,21 +147,12 @@ METHODS = {
         is_baseline=True,
         get_evaluation_params=optax.contrib.schedule_free_eval_params,
     ),
-    "ap_fogdl_muon_weight_decay": define_fractional_method(
-        "ap_fogdl_muon", weight_decay=WEIGHT_DECAY, weight_decay_mask=select_matrices
-    ),
     "ap_fogdl_muon_constant": define_fractional_method(
         "ap_fogdl_muon", has_decay=False
     ),
     "ap_fogdl_adam_constant": define_fractional_method(
         "ap_fogdl_adam", has_decay=False
     ),
-    "ap_fogdl_adam_no_memory": define_fractional_method(
-        "ap_fogdl_adam", memory_weight=0.0
-    ),
     "ap_fogdl_adam_alpha_1": define_fractional_method("ap_fogdl_adam", alpha=1.0),
-    "ap_fogdl_muon_no_memory": define_fractional_method(
-        "ap_fogdl_muon", memory_weight=0.0
-    ),
     "ap_fogdl_muon_alpha_1": define_fractional_method("ap_fogdl_muon", alpha=1.0),
 }

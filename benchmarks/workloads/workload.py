@@ -39,12 +39,15 @@ class Workload:
         rate_exponents: The base-2 logarithm of the rate at which AdamW's grid starts,
             for the same sizes.
         is_held_out: Whether the workload is excluded from every choice of defaults.
+        recommended_method: The optimizer that the README recommends for this kind of
+            workload.
     """
 
     create_problem: Callable[[str, DataSource], Problem]
     step_counts: dict[str, int]
     rate_exponents: dict[str, int]
     is_held_out: bool = False
+    recommended_method: str = "ap_fogdl_muon"
 
     def get_step_count(self, size: str) -> int:
         return QUICK_STEP_COUNT if size == "quick" else self.step_counts[size]

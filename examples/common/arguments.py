@@ -7,6 +7,12 @@ from collections.abc import Sequence
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
+def parse_positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer; got {text}")
+    return int(text)
+
+
 def parse_plot_path(text: str) -> pathlib.Path:
     path = pathlib.Path(text)
     if not path.parent.is_dir() or path.suffix not in PLOT_SUFFIXES:

@@ -1,27 +1,21 @@
 """A BERT encoder in Flax NNX that loads Hugging Face checkpoints. It has no dropout."""
 
 import dataclasses
-import json
 from pathlib import Path
 
-import huggingface_hub
 import jax
-import jax.numpy as jnp
-import numpy as np
-import safetensors.numpy
+import optax
 from flax import nnx
 
-MINILM_REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
-CONFIG_FILE = "config.json"
-WEIGHTS_FILE = "model.safetensors"
-TOKENIZER_FILE = "tokenizer.json"
+from . import checkpoints
+
+MINILM = checkpoints.Checkpoint(
+    "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+)
 
 # The values of `config.json` that `BertEncoder` implements.
-ARCHITECTURE = {
-    "model_type": "bert",
-    "hidden_act": "gelu",
-    "position_embedding_type": "absolute",
-}
+REQUIRED_VALUES = {"model_type": "bert", "hidden_act": "gelu"}
+DEFAULT_VALUES = {"position_embedding_type": "absolute"}
 # The checkpoint's name for each attribute of the modules below, where they differ.
 CHECKPOINT_NAMES = {
     "word_embeddings": "embeddings.word_embeddings",
@@ -37,9 +31,6 @@ CHECKPOINT_NAMES = {
     "intermediate": "intermediate.dense",
     "output": "output.dense",
     "output_norm": "output.LayerNorm",
-    "embedding": "weight",
-    "kernel": "weight",
-    "scale": "weight",
 }
 
 
@@ -133,7 +124,6 @@ class BertClassifier(nnx.Module):
         width = encoder.config.hidden_size
         self.encoder = nnx.clone(encoder)
         self.head = nnx.Linear(width, class_count, rngs=rngs)
-        self.lora_rank = lora_rank
         if lora_rank is not None:
             for layer in self.encoder.layers:
                 layer.query, layer.value = (
@@ -146,74 +136,32 @@ class BertClassifier(nnx.Module):
 
 
 def split_trainable(
-    classifier: BertClassifier,
+    encoder: BertEncoder, class_count: int, *, lora_rank: int | None, rngs: nnx.Rngs
 ) -> tuple[nnx.GraphDef, nnx.State, nnx.State]:
-    """Returns the graph, the trainable and the frozen parameters, for `nnx.merge`.
+    """Returns the graph, the trainable and the frozen parameters of a new classifier.
 
     With adapters, only they and the head are trainable; without, nothing is frozen.
     """
-    encoder_filter = nnx.Param if classifier.lora_rank is None else nnx.LoRAParam
+    classifier = BertClassifier(encoder, class_count, lora_rank=lora_rank, rngs=rngs)
+    encoder_filter = nnx.Param if lora_rank is None else nnx.LoRAParam
     return nnx.split(classifier, (encoder_filter, nnx.PathContains("head")), ...)
 
 
-def download_minilm() -> Path:
-    """Returns the directory of all-MiniLM-L6-v2 (91 MB) in the Hugging Face cache."""
-    file_names = [CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE]
-    return Path(
-        huggingface_hub.snapshot_download(MINILM_REPOSITORY, allow_patterns=file_names)
-    )
-
-
-def find_model_file(model_directory: Path, file_name: str) -> Path:
-    """Returns the path of `file_name` in `model_directory`, which must contain it."""
-    if not model_directory.is_dir():
-        raise FileNotFoundError(f"model directory {model_directory} does not exist")
-    path = model_directory / file_name
-    if not path.is_file():
-        raise FileNotFoundError(f"model directory {model_directory} has no {file_name}")
-    return path
-
-
-def read_config(path: Path) -> BertConfig:
-    """Reads `config.json`, and rejects an architecture other than BERT's."""
-    try:
-        values = {"position_embedding_type": "absolute"} | json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    for name, expected in ARCHITECTURE.items():
-        if values.get(name) != expected:
-            raise ValueError(
-                f"{path}: unsupported architecture: `{name}` must be {expected!r}; "
-                f"got {values.get(name)!r}"
-            )
-    names = [field.name for field in dataclasses.fields(BertConfig)]
-    if missing_names := [name for name in names if name not in values]:
-        raise ValueError(f"{path} has no value for {', '.join(missing_names)}")
-    return BertConfig(**{name: values[name] for name in names})
+def compute_loss(
+    classifier: BertClassifier, token_ids: jax.Array, labels: jax.Array
+) -> jax.Array:
+    logits = classifier(token_ids)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def load_encoder(model_directory: Path) -> BertEncoder:
     """Loads a `BertModel` checkpoint of float32 or float16 tensors as float32."""
-    config = read_config(find_model_file(model_directory, CONFIG_FILE))
-    weights_path = find_model_file(model_directory, WEIGHTS_FILE)
-    try:
-        tensors = safetensors.numpy.load_file(weights_path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{weights_path} is not a safetensors file: {error}"
-        ) from error
-
-    encoder = nnx.eval_shape(lambda: BertEncoder(config, rngs=nnx.Rngs(0)))
-    for path, param in nnx.to_flat_state(nnx.state(encoder)):
-        name = ".".join(CHECKPOINT_NAMES.get(part, str(part)) for part in path)
-        if name not in tensors:
-            raise ValueError(f"{weights_path} has no tensor {name}")
-        # PyTorch stores a kernel as (fan_out, fan_in).
-        tensor = tensors[name].T if path[-1] == "kernel" else tensors[name]
-        if tensor.shape != param.shape:
-            raise ValueError(
-                f"{weights_path}: the shape {tensors[name].shape} of tensor {name} "
-                f"does not match {CONFIG_FILE}"
-            )
-        param.set_value(jnp.asarray(tensor.astype(np.float32, order="C")))
-    return encoder
+    config = checkpoints.read_config(
+        model_directory, BertConfig, REQUIRED_VALUES, DEFAULT_VALUES
+    )
+    return checkpoints.load_module(
+        model_directory,
+        lambda: BertEncoder(config, rngs=nnx.Rngs(0)),
+        CHECKPOINT_NAMES,
+        has_transposed_kernels=True,
+    )

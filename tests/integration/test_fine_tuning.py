@@ -1,8 +1,9 @@
-"""The fine-tuning example, on a tiny random BERT and generated packages."""
+"""The fine-tuning example, on a tiny random BERT and GPT-2, and generated text."""
 
 import json
 import re
 import sys
+from unittest import mock
 
 import fine_tuning
 import jax
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import scipy.special
-from common import bert, docstring_task
+from common import bert, checkpoints, docstring_task, gpt2, weight_changes
 from flax import nnx
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 WIDTH = 16
 HEAD_COUNT = 2
@@ -58,24 +61,56 @@ WEIGHT_SHAPES = {
 }
 
 
-@pytest.fixture
-def model_directory(tmp_path):
-    """A float16 checkpoint with Hugging Face's tensor names."""
+GPT2_CONFIG = {
+    "model_type": "gpt2",
+    "vocab_size": len(VOCABULARY),
+    "n_positions": 8,
+    "n_embd": WIDTH,
+    "n_layer": 1,
+    "n_head": HEAD_COUNT,
+    "layer_norm_epsilon": 1e-12,
+}
+GPT2_WEIGHT_SHAPES = {
+    "transformer.wte": (len(VOCABULARY), WIDTH),
+    "transformer.wpe": (8, WIDTH),
+    "transformer.h.0.ln_1": (WIDTH,),
+    "transformer.h.0.attn.c_attn": (WIDTH, 3 * WIDTH),
+    "transformer.h.0.attn.c_proj": (WIDTH, WIDTH),
+    "transformer.h.0.ln_2": (WIDTH,),
+    "transformer.h.0.mlp.c_fc": (WIDTH, 4 * WIDTH),
+    "transformer.h.0.mlp.c_proj": (4 * WIDTH, WIDTH),
+    "transformer.ln_f": (WIDTH,),
+}
+
+
+def write_checkpoint(directory, config, weight_shapes, output_axis):
+    """Writes a float16 checkpoint with Hugging Face's tensor names."""
     rng = np.random.default_rng(0)
     tensors = {}
-    for name, shape in WEIGHT_SHAPES.items():
-        tensors[f"{name}.weight"] = rng.normal(name.endswith("Norm"), 0.25, shape)
-        if not name.endswith("_embeddings"):
-            tensors[f"{name}.bias"] = rng.normal(0, 0.1, shape[0])
-    directory = tmp_path / "model"
+    for name, shape in weight_shapes.items():
+        tensors[f"{name}.weight"] = rng.normal(len(shape) == 1, 0.25, shape)
+        if not name.endswith(("_embeddings", "wte", "wpe")):
+            tensors[f"{name}.bias"] = rng.normal(0, 0.1, shape[output_axis])
     directory.mkdir()
     safetensors.numpy.save_file(
         {name: tensor.astype(np.float16) for name, tensor in tensors.items()},
         directory / "model.safetensors",
     )
-    (directory / "config.json").write_text(json.dumps(CONFIG))
+    (directory / "config.json").write_text(json.dumps(config))
     (directory / "tokenizer.json").write_text(json.dumps(TOKENIZER))
     return directory
+
+
+@pytest.fixture
+def model_directory(tmp_path):
+    return write_checkpoint(tmp_path / "model", CONFIG, WEIGHT_SHAPES, output_axis=0)
+
+
+@pytest.fixture
+def gpt2_directory(tmp_path):
+    return write_checkpoint(
+        tmp_path / "gpt2", GPT2_CONFIG, GPT2_WEIGHT_SHAPES, output_axis=-1
+    )
 
 
 @pytest.fixture
@@ -121,6 +156,43 @@ def parse_table(output):
     }
 
 
+def compute_reference_norm(tensors, name, inputs):
+    scores = (inputs - inputs.mean(1, keepdims=True)) / inputs.std(1, keepdims=True)
+    return scores * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+
+def compute_reference_attention(projections, logit_offsets=0):
+    """Multi-head attention on one sequence's queries, keys and values."""
+    split = [np.split(projection, HEAD_COUNT, axis=1) for projection in projections]
+    scale = np.sqrt(HEAD_COUNT / WIDTH)
+    heads = [
+        scipy.special.softmax(scale * query @ key.T + logit_offsets, 1) @ value
+        for query, key, value in zip(*split, strict=True)
+    ]
+    return np.hstack(heads)
+
+
+def compute_reference_logits(tensors, token_ids):
+    """GPT-2's forward pass in NumPy, for one sequence."""
+
+    def apply_linear(name, inputs):
+        name = f"transformer.h.0.{name}"
+        return inputs @ tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+    def apply_norm(name, inputs):
+        return compute_reference_norm(tensors, f"transformer.{name}", inputs)
+
+    embedding = tensors["transformer.wte.weight"].astype(np.float64)
+    hidden = embedding[token_ids] + tensors["transformer.wpe.weight"][: len(token_ids)]
+    fused = apply_linear("attn.c_attn", apply_norm("h.0.ln_1", hidden))
+    causal_offsets = np.triu(np.full((len(token_ids),) * 2, -np.inf), 1)
+    attended = compute_reference_attention(np.split(fused, 3, axis=1), causal_offsets)
+    hidden += apply_linear("attn.c_proj", attended)
+    x = apply_linear("mlp.c_fc", apply_norm("h.0.ln_2", hidden))
+    gelu = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    return apply_norm("ln_f", hidden + apply_linear("mlp.c_proj", gelu)) @ embedding.T
+
+
 def compute_reference_embedding(tensors, token_ids):
     """BERT's forward pass and mean pooling in NumPy, for one unpadded sequence."""
 
@@ -129,9 +201,7 @@ def compute_reference_embedding(tensors, token_ids):
         return inputs @ tensors[f"{name}.weight"].T + tensors[f"{name}.bias"]
 
     def apply_norm(name, inputs):
-        scores = (inputs - inputs.mean(1, keepdims=True)) / inputs.std(1, keepdims=True)
-        name = f"{name}.LayerNorm"
-        return scores * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+        return compute_reference_norm(tensors, f"{name}.LayerNorm", inputs)
 
     hidden = apply_norm(
         "embeddings",
@@ -139,15 +209,11 @@ def compute_reference_embedding(tensors, token_ids):
         + tensors["embeddings.position_embeddings.weight"][: len(token_ids)]
         + tensors["embeddings.token_type_embeddings.weight"][0],
     )
-    projections = [
-        np.split(apply_linear(f"attention.self.{name}", hidden), HEAD_COUNT, axis=1)
+    attended = compute_reference_attention(
+        apply_linear(f"attention.self.{name}", hidden)
         for name in ("query", "key", "value")
-    ]
-    heads = [
-        scipy.special.softmax(query @ key.T / np.sqrt(WIDTH / HEAD_COUNT), 1) @ value
-        for query, key, value in zip(*projections, strict=True)
-    ]
-    hidden += apply_linear("attention.output.dense", np.hstack(heads))
+    )
+    hidden += apply_linear("attention.output.dense", attended)
     hidden = apply_norm("encoder.layer.0.attention.output", hidden)
     expanded = apply_linear("intermediate.dense", hidden)
     hidden += apply_linear("output.dense", expanded * scipy.special.ndtr(expanded))
@@ -174,12 +240,62 @@ def test_encoder_matches_numpy_reference_and_ignores_padding(model_directory):
 )
 def test_trainable_parameters(model_directory, lora_rank, expected_names):
     encoder = bert.load_encoder(model_directory)
-    classifier = bert.BertClassifier(encoder, 2, lora_rank=lora_rank, rngs=nnx.Rngs(0))
-    _, params, frozen = bert.split_trainable(classifier)
+    _, params, frozen = bert.split_trainable(
+        encoder, 2, lora_rank=lora_rank, rngs=nnx.Rngs(0)
+    )
     names = {path[-1] for path, _ in nnx.to_flat_state(params["encoder"])}
     assert names == expected_names
     assert set(params["head"]) == {"kernel", "bias"}
     assert bool(frozen) == bool(lora_rank)
+
+
+def test_gpt2_matches_numpy_reference(gpt2_directory):
+    tensors = safetensors.numpy.load_file(gpt2_directory / "model.safetensors")
+    model = gpt2.load_model(gpt2_directory)
+    token_ids = np.array([[2, 7, 3, 9, 1], [5, 4, 0, 0, 8]])
+    with jax.default_matmul_precision("highest"):
+        actual = jax.jit(lambda token_ids: model(token_ids))(token_ids)
+    expected = [compute_reference_logits(tensors, row) for row in token_ids]
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("checkpoint", [bert.MINILM, gpt2.DISTILGPT2])
+def test_download_requests_a_commit_hash(checkpoint):
+    with mock.patch.object(
+        checkpoints.huggingface_hub, "snapshot_download", return_value="snapshot"
+    ) as download:
+        checkpoint.download()
+    assert re.fullmatch("[0-9a-f]{40}", download.call_args.kwargs["revision"])
+
+
+@pytest.mark.parametrize("options", [[], ["--lora"]], ids=["whole", "lora"])
+def test_gpt2_learns_a_text(run_example, gpt2_directory, tmp_path, options):
+    words = VOCABULARY[2:]
+    (tmp_path / "text.txt").write_text(" ".join(100 * words))
+    output, _ = run_example("--model=gpt2", "--text=text.txt", "--steps=200", *options)
+    initial, final = (row["Validation loss"] for row in parse_table(output).values())
+    # A model that ignores the context has a loss of at least log(len(words)).
+    assert final < np.log(len(words)) / 2 < initial
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (b"array file", "--model gpt2", "has 2 tokens; fine-tuning needs at least 90"),
+        (b"", "--model gpt2", "has 0 tokens"),
+        (b"\xff", "--model gpt2", "text.txt is not UTF-8 text"),
+        (b"array", "--model model", "must be 'gpt2'; got 'bert'"),
+        (b"array", "--alpha 0.5", "not allowed with --text"),
+        (b"array", "--text missing.txt", "text file missing.txt does not exist"),
+    ],
+)
+def test_invalid_text_input(
+    run_example, gpt2_directory, tmp_path, capsys, content, arguments, message
+):
+    (tmp_path / "text.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        run_example("--text", "text.txt", *arguments.split())
+    assert message in capsys.readouterr().err
 
 
 def test_task_is_balanced_and_has_no_duplicate_rows(model_directory, packages):
@@ -229,7 +345,7 @@ def test_reset_threshold_is_relative_to_each_leaf():
         "small": np.array([2.0, 1.0625]),
         "zero": np.zeros(1),
     }
-    actual = fine_tuning.reset_small_changes(params, pretrained, 0.1)
+    actual = weight_changes.reset_small_changes(params, pretrained, 0.1)
     expected = {"large": [100, 50], "small": [2, 1], "zero": [0]}
     assert {name: leaf.tolist() for name, leaf in actual.items()} == expected
 
