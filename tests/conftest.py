@@ -19,6 +19,15 @@ THIRD_PARTY_WARNINGS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--untrained",
+        action="store_true",
+        help="substitute optax.set_to_zero() for the optimizer in tests/convergence, "
+        "and require an AssertionError from each test there",
+    )
+
+
 def pytest_configure(config):
     for warning in THIRD_PARTY_WARNINGS:
         # Unlike `-W`, this setting matches the module as a regular expression.

@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import random
 
 from tests.convergence.networks import apply_mlp, init_mlp
+from tests.convergence.problem import stack_starts
 from tests.support.training import train
 
+START_COUNT = 3
 ENVIRONMENT_COUNT = 16
 ROLLOUT_LENGTH = 64
 ITERATION_COUNT = 80
@@ -96,7 +99,6 @@ def _compute_loss(params, batch):
     return jnp.mean(0.25 * value_error**2 - surrogate - 0.01 * entropy)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _run_ppo(make_optimizer, params, key):
     optimizer = make_optimizer()
 
@@ -124,7 +126,6 @@ def _run_ppo(make_optimizer, params, key):
     return jax.lax.scan(run_iteration, carry, keys[1:])[0][0]
 
 
-@jax.jit
 def _evaluate_policy(params, key):
     reset_key, rollout_key = random.split(key)
     start = _reset(reset_key)
@@ -132,11 +133,21 @@ def _evaluate_policy(params, key):
     return jnp.sum(rollout.is_terminal.cumsum(0) == 0, axis=0).mean()
 
 
-def compute_ppo_return(make_optimizer, seed):
-    """Returns the mean episode length after training. A random policy gets about 22."""
-    actor = init_mlp(2 * seed, [4, 32, 32, 2])
+def _init_agent(rng):
+    actor = init_mlp(rng, [4, 32, 32, 2])
     actor[-1]["kernel"] *= 0.01
-    params = {"actor": actor, "critic": init_mlp(2 * seed + 1, [4, 32, 32, 1])}
+    return {"actor": actor, "critic": init_mlp(rng, [4, 32, 32, 1])}
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0))
+def _train_and_evaluate(make_optimizer, params, seed):
     training_key, evaluation_key = random.split(random.key(seed))
     params = _run_ppo(make_optimizer, params, training_key)
     return _evaluate_policy(params, evaluation_key)
+
+
+def compute_ppo_returns(make_optimizer):
+    """Returns each start's mean episode length. A random policy gets about 22."""
+    starts = stack_starts(_init_agent, START_COUNT)
+    return np.array(_train_and_evaluate(make_optimizer, starts, np.arange(START_COUNT)))

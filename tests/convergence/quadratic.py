@@ -1,69 +1,56 @@
-"""Runs on a quadratic with condition number 10, which share one compiled program."""
+"""Runs on a quadratic with condition number 10, with an optimum for each start."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support.training import train
+from tests.convergence.problem import START_COUNT, Problem, fit
 
 DIMENSION = 20
-STEP_COUNT = 5000
 CURVATURES = np.logspace(-1, 0, DIMENSION, dtype=np.float32)
-OPTIMUM = np.random.default_rng(0).normal(size=DIMENSION).astype(np.float32)
+OPTIMA = np.float32(np.random.default_rng(0).normal(size=(START_COUNT, 1, DIMENSION)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(make_optimizer, start, optima, noise, multipliers, bounds, shrink_factor):
-    return train(
-        make_optimizer(learning_rate=lambda count: multipliers[count]),
-        start,
-        lambda params, t: CURVATURES * (params - optima[t]) + noise[t],
-        len(optima),
-        edit=lambda params: jnp.clip(shrink_factor * params, *bounds),
-        record=lambda step: step.params,
-    ).records
+def _compute_loss(params, batch):
+    optimum, noise = batch
+    return jnp.sum(CURVATURES * (params - optimum) ** 2 / 2 + noise * params)
 
 
 def minimize_quadratic(
     make_optimizer,
+    step_count,
     *,
     start=0.0,
-    optimum=OPTIMUM,
-    noise=0.0,
-    multiplier=1.0,
-    bounds=(-np.inf, np.inf),
-    shrink_factor=1.0,
-    step_count=STEP_COUNT,
+    optimum=OPTIMA,
+    noise_std=0.0,
+    dtype=np.float32,
+    **options,
 ):
-    """Returns the iterates: row t holds the parameters after t steps.
+    """Returns the iterate after each step, with the axes (start, step, coordinate).
 
-    `optimum`, `noise` (added to the gradient) and `multiplier` may have a leading step
-    axis. After each step the parameters are scaled by `shrink_factor`, then clipped to
-    `bounds`.
+    `optimum` broadcasts to those axes, and `start` does with a step axis of size 1.
+    The noise is added to the gradient. `options` are fields of `Problem`.
     """
-
-    def broadcast(array, *shape):
-        return np.broadcast_to(np.float32(array), shape)
-
-    start = broadcast(start, DIMENSION)
-    iterates = _run(
-        make_optimizer,
-        start,
-        broadcast(optimum, step_count, DIMENSION),
-        broadcast(noise, step_count, DIMENSION),
-        broadcast(multiplier, step_count),
-        np.float32(bounds),
-        np.float32(shrink_factor),
+    shape = len(optimum), step_count, DIMENSION
+    noise = noise_std * np.random.default_rng(1).standard_normal(shape, np.float32)
+    problem = Problem(
+        _compute_loss,
+        np.broadcast_to(start, shape)[:, 0].astype(dtype),
+        (np.broadcast_to(np.float32(optimum), shape), noise),
+        record_fn=jnp.asarray,
+        **options,
     )
-    return np.vstack([start, iterates])
+    return np.float64(fit(make_optimizer, problem).records)
 
 
-def make_moving_optimum(shift, move_step, step_count=STEP_COUNT):
-    """Returns the optimum at each step: `OPTIMUM`, plus `shift` from `move_step` on."""
-    return OPTIMUM + shift * (np.arange(step_count) >= move_step)[:, None]
+def compute_relative_errors(iterates, optimum=OPTIMA):
+    """Returns the distance ÷ the optimum's norm, with the axes (start, step)."""
+    distances = np.linalg.norm(iterates - optimum, axis=-1)
+    return distances / np.linalg.norm(optimum, axis=-1)
 
 
-def compute_relative_error(params, optimum=OPTIMUM):
-    return np.linalg.norm(params - optimum, axis=-1) / np.linalg.norm(optimum)
+def compute_final_errors(make_optimizer, step_count, optimum=OPTIMA, **options):
+    """Returns each start's relative error after `minimize_quadratic`."""
+    iterates = minimize_quadratic(
+        make_optimizer, step_count, optimum=optimum, **options
+    )
+    return compute_relative_errors(iterates, optimum)[:, -1]

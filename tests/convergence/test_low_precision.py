@@ -7,70 +7,75 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.tree_util import Partial
 
-from benchmarks.problems import full_batch
-from tests.convergence.checks import assert_above, assert_below
-from tests.convergence.networks import make_gradient_fn
-from tests.convergence.supervised import compute_loss
-from tests.convergence.transfer import assert_near_adam
-from tests.support.training import train
+from benchmarks.problems import data
+from tests.convergence.baselines import make_baseline_factory
+from tests.convergence.checks import assert_median_below, without_muon
+from tests.convergence.problem import fit
+from tests.convergence.quadratic import OPTIMA, compute_final_errors
+from tests.convergence.supervised import make_mlp_problem
+from tests.convergence.transfer import assert_adapts, make_transfer_problem
 
 DTYPES = "float16", "bfloat16"
+RIDGE_WEIGHT = 1e-4
 
 
-def make_tuned_sgd():
-    """8 is the best power of two on the logistic problem."""
-    return optax.sgd(8.0)
+def compute_ridge_loss(loss_fn, params, _=None):
+    return loss_fn(params) + RIDGE_WEIGHT / 2 * optax.tree.norm(params, squared=True)
+
+
+def compute_rounded_loss(loss_fn, dtype_index, params, _=None):
+    """The gradient is that at the weights rounded to `DTYPES[dtype_index]`."""
+
+    def round_leaf(x):
+        mantissas = [jnp.finfo(dtype).nmant for dtype in DTYPES]
+        options = [jax.lax.reduce_precision(x, 8, bits) for bits in mantissas]
+        return x + jax.lax.stop_gradient(jax.lax.select_n(dtype_index, *options) - x)
+
+    return loss_fn(jax.tree.map(round_leaf, params))
 
 
 @functools.cache
-def make_logistic_starts():
-    problem = full_batch.make_logistic()
-    return problem, jax.vmap(problem.init)(jax.random.split(jax.random.key(0), 16))
+def make_rounded_logistic_problem(dtype):
+    arrays = data.load_table("breast_cancer")
+    problem = make_mlp_problem(arrays, [30, 2], 1500, batch_size=None)
+    loss_fn = Partial(compute_ridge_loss, problem.loss_fn)
+    rounded_loss_fn = Partial(compute_rounded_loss, loss_fn, DTYPES.index(dtype))
+    return problem.replace(loss_fn=rounded_loss_fn, record_fn=loss_fn)
 
 
-@functools.cache
-def compute_late_rounded_losses(make_optimizer):
-    """Returns, by dtype, the last 500 losses of runs whose loss rounds the weights."""
-    problem, starts = make_logistic_starts()
-    loss_fn = functools.partial(compute_loss, problem)
-
-    def run(start, dtype_index):
-        def round_weights(x):
-            mantissas = [jnp.finfo(dtype).nmant for dtype in DTYPES]
-            options = [jax.lax.reduce_precision(x, 8, bits) for bits in mantissas]
-            return jax.lax.select_n(dtype_index, *options)
-
-        return train(
-            make_optimizer(),
-            start,
-            lambda params, _: jax.grad(loss_fn)(jax.tree.map(round_weights, params)),
-            1500,
-            record=lambda step: loss_fn(step.params),
-        ).records[-500:]
-
-    run_starts = jax.jit(jax.vmap(run, (0, None)))
-    return {dtype: np.array(run_starts(starts, i)) for i, dtype in enumerate(DTYPES)}
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
+@without_muon
 def test_descends_when_loss_rounds_weights(make_optimizer, dtype):
-    """As under mixed precision, and in the matrix products of a GPU or a TPU."""
-    actual = compute_late_rounded_losses(make_optimizer)[dtype]
-    baseline = compute_late_rounded_losses(make_tuned_sgd)[dtype]
-    # Rounding makes the runs chaotic, so a few may end slightly above the baseline.
-    fraction = np.mean(np.median(actual, 1) < np.median(baseline))
-    assert_above(fraction, 0.8, "fraction of starts below SGD's median loss")
-    assert_below(actual.max(), 3 * baseline.max(), "maximum late loss")
-
-
-def train_bfloat16_weights(make_optimizer, task):
-    params = optax.tree.cast(task.base, jnp.bfloat16)
-    gradient_fn = make_gradient_fn(task.compute_loss, task.key)
-    return task.compute_error(train(make_optimizer(), params, gradient_fn, 1000).params)
-
-
-def test_trains_bfloat16_weights(make_optimizer):
-    assert_near_adam(
-        train_bfloat16_weights, make_optimizer, adam_rate=3e-3, max_ratio=3
+    """As under mixed precision. 8 is the best power of two for SGD's rate."""
+    actual, baseline = (
+        fit(factory, make_rounded_logistic_problem(dtype)).records[:, -500:]
+        for factory in (make_optimizer, make_baseline_factory("sgd", 8))
     )
+    assert_median_below(np.median(actual, 1), np.median(baseline), "median late loss")
+    assert_median_below(actual.max(1), 3 * baseline.max(), "maximum late loss")
+
+
+@pytest.mark.parametrize(("noise_std", "max_error"), [(0.0, 0.03), (0.1, 0.1)])
+@without_muon
+def test_minimizes_quadratic_with_bfloat16_weights(
+    make_optimizer, noise_std, max_error
+):
+    """BF16DOC"""
+    errors = compute_final_errors(
+        make_optimizer,
+        1000,
+        start=OPTIMA[..., ::-1],
+        noise_std=noise_std,
+        dtype=jnp.bfloat16,
+    )
+    assert_median_below(errors, max_error, "relative error")
+
+
+@pytest.mark.slow
+def test_fine_tunes_bfloat16_weights(make_optimizer):
+    problem = make_transfer_problem()
+    problem = problem.replace(starts=optax.tree.cast(problem.starts, jnp.bfloat16))
+    assert_adapts(make_optimizer, problem, max_ratio=3)

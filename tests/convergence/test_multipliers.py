@@ -1,22 +1,25 @@
 """Runs with a `learning_rate` other than 1."""
 
-import jax
-import jax.numpy as jnp
+import functools
+
 import numpy as np
 import optax
 import pytest
+from sklearn import datasets
 
-from tests.convergence import quadratic, supervised
-from tests.convergence.checks import assert_below
-from tests.convergence.networks import make_gradient_fn
-from tests.convergence.quadratic import compute_relative_error, minimize_quadratic
-from tests.convergence.supervised import (
-    compute_final_loss,
-    compute_tuned_sgd_loss,
-    make_digits_problem,
+from tests.convergence.baselines import assert_near_tuned
+from tests.convergence.checks import (
+    assert_median_below,
+    restrict_optimizers,
+    without_muon,
 )
-from tests.convergence.transfer import assert_near_adam
-from tests.support.training import train
+from tests.convergence.problem import make_linear_decay
+from tests.convergence.quadratic import compute_final_errors
+from tests.convergence.supervised import (
+    assert_fits_changed_digits,
+    make_loss_fn,
+    make_mlp_problem,
+)
 
 SCHEDULES = {
     "warmup": optax.linear_schedule(0.0, 1.0, 100),
@@ -29,41 +32,33 @@ SCHEDULES = {
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_trains_network_under_multiplier(make_optimizer, schedule):
-    problem = make_digits_problem()
-    multiplier = SCHEDULES[schedule](np.arange(supervised.STEP_COUNT))
-    actual = compute_final_loss(make_optimizer, problem, multiplier=multiplier)
+    multiplier = SCHEDULES[schedule](np.arange(1000))
     max_ratio = 1.5 if schedule == "0.1" else 1.2
-    assert_below(actual, max_ratio * compute_tuned_sgd_loss(problem), "loss")
+    assert_fits_changed_digits(make_optimizer, max_ratio, multiplier=multiplier)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@without_muon
 def test_minimizes_quadratic_under_multiplier(make_optimizer, schedule):
-    multiplier = SCHEDULES[schedule](np.arange(quadratic.STEP_COUNT))
-    params = minimize_quadratic(make_optimizer, multiplier=multiplier)[2000]
-    assert_below(compute_relative_error(params), 0.01, "relative error")
+    multiplier = SCHEDULES[schedule](np.arange(2000))
+    errors = compute_final_errors(make_optimizer, 2000, multiplier=multiplier)
+    assert_median_below(errors, 0.01, "relative error")
 
 
-def compute_resumed_step_ratio(make_optimizer, task):
-    """Step length at `learning_rate=0.1` over that at 1, resuming at step 10,000."""
-    gradient_fn = make_gradient_fn(task.compute_loss, task.key)
-    params, state, _ = train(make_optimizer(), task.base, gradient_fn, 10_000)
-
-    def compute_step_length(multiplier):
-        lengths = train(
-            make_optimizer(learning_rate=multiplier),
-            params,
-            make_gradient_fn(task.compute_loss, jax.random.fold_in(task.key, 1)),
-            200,
-            state=state,
-            record=lambda step: optax.tree.norm(step.updates),
-        ).records
-        return lengths[20:].mean()
-
-    reduced, default = jax.lax.map(compute_step_length, jnp.array([0.1, 1.0]))
-    return reduced / default
-
-
-def test_lower_multiplier_takes_effect_after_resuming(make_optimizer):
-    assert_near_adam(
-        compute_resumed_step_ratio, make_optimizer, adam_rate=1e-3, max_ratio=3
+@functools.cache
+def make_noisy_regression():
+    """Friedman's first function on 2,000 noisy rows. The metric is the true error."""
+    rng = np.random.default_rng(0)
+    x, y = datasets.make_friedman1(4000, random_state=0)
+    x, y = (x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std()
+    arrays = x[:2000], y[:2000] + 0.3 * rng.normal(size=2000)
+    return make_mlp_problem(arrays, [10, 32, 32, 1], 2000).replace(
+        metric_fn=make_loss_fn((x[2000:], y[2000:])),
+        multiplier=make_linear_decay(2000),
     )
+
+
+@pytest.mark.slow
+@restrict_optimizers("ap_fogdl_adam")
+def test_generalizes_on_noisy_regression_under_linear_decay(make_optimizer):
+    assert_near_tuned(make_optimizer, make_noisy_regression(), "adam", 1.25)

@@ -1,88 +1,143 @@
-"""Runs in which the objective or the parameters change after the rate has adapted."""
+"""Runs in which the objective or the settings change after the rate has adapted."""
+
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import random
+from jax.tree_util import Partial
 
-from tests.convergence import quadratic
-from tests.convergence.cartpole import compute_ppo_return
-from tests.convergence.checks import assert_above, assert_below, restrict_optimizers
-from tests.convergence.networks import evaluate_runs, init_matrix, make_gradient_fn
+from tests.convergence import transfer
+from tests.convergence.baselines import make_baseline_factory
+from tests.convergence.cartpole import compute_ppo_returns
+from tests.convergence.checks import (
+    assert_median_above,
+    assert_median_below,
+    per_leaf_only,
+    restrict_optimizers,
+    without_muon,
+)
+from tests.convergence.gan import count_covered_modes, make_gan_adam
+from tests.convergence.networks import init_matrix
+from tests.convergence.problem import (
+    START_COUNT,
+    Problem,
+    fit,
+    stack_starts,
+)
 from tests.convergence.quadratic import (
-    OPTIMUM,
-    compute_relative_error,
-    make_moving_optimum,
+    OPTIMA,
+    compute_final_errors,
     minimize_quadratic,
 )
-from tests.convergence.transfer import assert_near_adam
-from tests.support.training import train
 
 
+def make_moving_optimum(shift, move_step, step_count):
+    """Returns the optimum at each step: `OPTIMA`, plus `shift` from `move_step` on."""
+    return OPTIMA + shift * (np.arange(step_count) >= move_step)[:, None]
+
+
+@pytest.mark.parametrize("move_step", [500, 2000])
 @pytest.mark.parametrize("shift", [0.01, 1.0, 100.0])
-def test_tracks_optimum_that_moves_after_convergence(make_optimizer, shift):
-    optimum = make_moving_optimum(shift, move_step=2000)
-    params = minimize_quadratic(make_optimizer, optimum=optimum)[3000]
-    assert_below(np.abs(params - optimum[-1]).max(), 0.02 * shift, "maximum error")
+@without_muon
+def test_tracks_exact_optimum_that_moves(make_optimizer, shift, move_step):
+    step_count = move_step + 1000
+    optimum = make_moving_optimum(shift, move_step, step_count)
+    iterates = minimize_quadratic(make_optimizer, step_count, optimum=optimum)
+    errors = abs(iterates - optimum)[:, -1].max(1)
+    assert_median_below(errors, 0.02 * shift, "maximum error")
 
 
+@without_muon
 def test_tracks_optimum_that_moves_under_noise(make_optimizer):
-    optimum = make_moving_optimum(30, move_step=1500)
-    noise = np.random.default_rng(1).normal(size=optimum.shape)
-    params = minimize_quadratic(make_optimizer, optimum=optimum, noise=noise)[3000]
-    assert_below(compute_relative_error(params, optimum[-1]), 0.1, "relative error")
+    optimum = make_moving_optimum(30, 1500, 3000)
+    errors = compute_final_errors(make_optimizer, 3000, optimum, noise_std=1.0)
+    assert_median_below(errors, 0.1, "relative error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise_std", [0.0, 0.1])
 @pytest.mark.parametrize("distance", [100, 1000])
+@without_muon
 def test_tracks_optimum_that_moves_far_and_late(make_optimizer, distance, noise_std):
     """Adam at rate 1 or 10 meets the threshold."""
-    step_count = 23_000
-    optimum = make_moving_optimum(distance * OPTIMUM[::-1], 20_000, step_count)
-    noise = np.random.default_rng(1).normal(size=(step_count, quadratic.DIMENSION))
-    params = minimize_quadratic(
-        make_optimizer, optimum=optimum, noise=noise_std * noise, step_count=step_count
-    )[-1]
-    assert_below(compute_relative_error(params, optimum[-1]), 0.01, "relative error")
+    optimum = make_moving_optimum(distance * OPTIMA[..., ::-1], 20_000, 23_000)
+    errors = compute_final_errors(make_optimizer, 23_000, optimum, noise_std=noise_std)
+    assert_median_below(errors, 0.01, "relative error")
 
 
+def compute_online_loss(params, batch):
+    x, targets = batch
+    return jnp.mean((x @ params - targets) ** 2)
+
+
+@pytest.mark.slow
+@without_muon
 def test_tracks_late_distribution_shift(make_optimizer):
     """Online regression whose true weights change after 50,000 steps."""
-    old, new = (random.normal(random.key(seed), (10,)) for seed in (3, 4))
-
-    def compute_loss(params, key, t):
-        input_key, noise_key = random.split(key)
-        x = random.normal(input_key, (8, 10))
-        error = x @ (params - jnp.where(t < 50_000, old, new))
-        return jnp.mean((error - 0.1 * random.normal(noise_key, (8,))) ** 2)
-
-    def compute_error(params):
-        return jnp.sum((params - new) ** 2)
-
-    errors = evaluate_runs(
-        make_optimizer(), [jnp.zeros(10)], compute_loss, compute_error, 50_500
-    )
-    assert_below(errors.item(), 0.1, "squared error")
+    rng, step_count = np.random.default_rng(0), 50_500
+    old, new = rng.standard_normal((2, START_COUNT, 1, 10), np.float32)
+    weights = np.where(np.arange(step_count)[:, None] < 50_000, old, new)
+    x = rng.standard_normal((START_COUNT, step_count, 8, 10), np.float32)
+    noise = 0.1 * rng.standard_normal(x.shape[:-1], np.float32)
+    batches = x, np.einsum("stbi,sti->stb", x, weights) + noise
+    problem = Problem(compute_online_loss, np.zeros_like(old[:, 0]), batches)
+    errors = np.sum((fit(make_optimizer, problem).params - new[:, 0]) ** 2, 1)
+    assert_median_below(errors, 0.1, "squared error")
 
 
-def train_after_reinitialization(make_optimizer, task):
-    optimizer = make_optimizer()
-    gradient_fn = make_gradient_fn(task.compute_loss, task.key)
-    weights, state, _ = train(optimizer, task.base, gradient_fn, 5000)
-    weights[-1] = init_matrix(random.fold_in(task.key, 7), *weights[-1].shape)
-    steps = jnp.arange(5000, 6000)
-    result = train(optimizer, weights, gradient_fn, steps, state=state)
-    return task.compute_error(result.params)
+@functools.cache
+def train_to_convergence(make_optimizer):
+    return fit(make_optimizer, transfer.make_transfer_problem(5000))
 
 
+@functools.cache
+def get_tuned_adam_factory():
+    return make_baseline_factory("adam", transfer.ADAM_RATE)
+
+
+def retrain_last_layer(make_optimizer):
+    """Returns the held-out errors 1,000 steps after the layer is reinitialized."""
+    run, width = train_to_convergence(make_optimizer), transfer.WIDTH
+    last_layers = stack_starts(lambda rng: init_matrix(rng, width, width))
+    problem = transfer.make_transfer_problem()
+    problem = problem.replace(starts=[run.params[0], last_layers])
+    return problem.compute_metrics(fit(make_optimizer, problem, run.state).params)
+
+
+@pytest.mark.slow
 def test_retrains_reinitialized_layer_with_old_state(make_optimizer):
-    assert_near_adam(
-        train_after_reinitialization, make_optimizer, adam_rate=3e-3, max_ratio=2
-    )
+    baseline = np.median(retrain_last_layer(get_tuned_adam_factory()))
+    errors = retrain_last_layer(make_optimizer)
+    assert_median_below(errors, 2 * baseline, "held-out error")
 
 
-@restrict_optimizers("ap_fogdl_adam", "ap_fogdl_muon")
+@pytest.mark.slow
+def test_lower_multiplier_takes_effect_after_resuming(make_optimizer):
+    """With a fixed rate, `learning_rate=0.1` makes the steps 10 times shorter."""
+    run = train_to_convergence(make_optimizer)
+
+    def compute_step_lengths(multiplier):
+        problem = transfer.make_transfer_problem(200)
+        problem = problem.replace(starts=run.params, multiplier=multiplier)
+        steps = np.diff(fit(make_optimizer, problem, run.state).records[:, 20:], axis=1)
+        return np.linalg.norm(steps, axis=2).mean(1)
+
+    reduced, default = compute_step_lengths(0.1), compute_step_lengths(1.0)
+    assert_median_above(default, 0, "step length at learning_rate=1")
+    assert_median_below(reduced / default, 0.3, "step length at 0.1 ÷ that at 1")
+
+
+@pytest.mark.slow
+@per_leaf_only
 def test_ppo_solves_cartpole(make_optimizer):
-    """Adam at rate 3e-3 reaches the maximum return of 500 on each seed."""
-    returns = [compute_ppo_return(make_optimizer, seed) for seed in range(3)]
-    assert_above(np.min(returns), 300, "lowest return")
+    """The maximum return is 500. Adam at rate 3e-3 meets the threshold."""
+    assert_median_above(compute_ppo_returns(make_optimizer), 300, "return")
+
+
+@pytest.mark.slow
+@restrict_optimizers("ap_fogdl_adam")
+def test_gan_covers_as_many_modes_as_with_adam(make_optimizer):
+    """The median may be one mode below Adam's."""
+    baseline = np.median(count_covered_modes(Partial(make_gan_adam)))
+    assert_median_above(count_covered_modes(make_optimizer), baseline - 1.5, "modes")

@@ -3,30 +3,31 @@
 import numpy as np
 import pytest
 
-from tests.convergence.checks import assert_below, make_adam_factory
+from tests.convergence.baselines import assert_near_adam
+from tests.convergence.checks import assert_median_below, without_muon
 from tests.convergence.quadratic import (
-    OPTIMUM,
-    compute_relative_error,
+    OPTIMA,
+    compute_final_errors,
+    compute_relative_errors,
     minimize_quadratic,
 )
-from tests.convergence.supervised import compute_final_loss, make_digits_problem
+from tests.convergence.supervised import make_digits_problem
 
 
 @pytest.mark.parametrize("bounds", [(0.0, np.inf), (-0.5, 0.5)], ids=str)
+@without_muon
 def test_reaches_optimum_under_projection(make_optimizer, bounds):
-    params = minimize_quadratic(make_optimizer, start=2.0, bounds=bounds)[1000]
-    error = compute_relative_error(params, np.clip(OPTIMUM, *bounds))
-    assert_below(error, 0.01, "relative error")
+    iterates = minimize_quadratic(make_optimizer, 1000, start=2.0, bounds=bounds)
+    errors = compute_relative_errors(iterates, np.clip(OPTIMA, *bounds))[:, -1]
+    assert_median_below(errors, 0.01, "relative error")
 
 
+@without_muon
 def test_stays_at_optimum_under_shrinkage(make_optimizer):
-    params = minimize_quadratic(make_optimizer, shrink_factor=0.999)[5000]
-    assert_below(compute_relative_error(params), 0.02, "relative error")
+    errors = compute_final_errors(make_optimizer, 5000, shrink_factor=0.999)
+    assert_median_below(errors, 0.02, "relative error")
 
 
 def test_trains_network_under_shrinkage(make_optimizer):
-    actual, baseline = (
-        compute_final_loss(factory, make_digits_problem(), shrink_factor=0.999)
-        for factory in (make_optimizer, make_adam_factory(0.01))
-    )
-    assert_below(actual, 1.2 * baseline, "loss")
+    problem = make_digits_problem().replace(shrink_factor=0.999)
+    assert_near_adam(make_optimizer, problem, 0.01, 1.2)

@@ -1,15 +1,13 @@
 """Runs of `wrap_with_ap_fogdl` on directions other than Adam's and Muon's."""
 
-import functools
-
 import optax
 import pytest
+from jax.tree_util import Partial
 
-import optax_fractional
-from tests.convergence.checks import assert_below
+from tests.convergence.baselines import assert_near_tuned
+from tests.convergence.chains import select_transform
+from tests.convergence.checks import restrict_optimizers
 from tests.convergence.supervised import (
-    compute_final_loss,
-    compute_tuned_sgd_loss,
     make_deep_digits_problem,
     make_digits_problem,
     make_far_regression,
@@ -22,19 +20,20 @@ DIRECTIONS = {
 }
 
 
+def wrap_direction(make_optimizer, direction_index, **options):
+    return make_optimizer(select_transform(DIRECTIONS, direction_index), **options)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     ("make_problem", "max_ratio"),
     [
         pytest.param(make_digits_problem, 1.25, id="shallow"),
-        pytest.param(make_deep_digits_problem, 1.5, id="deep"),
-        pytest.param(make_far_regression, 1.2, id="far"),
+        pytest.param(make_deep_digits_problem, 1.5, id="deep", marks=pytest.mark.slow),
+        pytest.param(make_far_regression, 1.2, id="far", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("direction", DIRECTIONS)
-def test_wrapped_direction_trains_untuned(direction, make_problem, max_ratio):
-    make_optimizer = functools.partial(
-        optax_fractional.wrap_with_ap_fogdl, DIRECTIONS[direction]
-    )
-    problem = make_problem()
-    actual = compute_final_loss(make_optimizer, problem)
-    assert_below(actual, max_ratio * compute_tuned_sgd_loss(problem), "loss")
+@restrict_optimizers("wrap_with_ap_fogdl")
+def test_wrapped_direction_trains(make_optimizer, make_problem, max_ratio, direction):
+    factory = Partial(wrap_direction, make_optimizer, list(DIRECTIONS).index(direction))
+    assert_near_tuned(factory, make_problem(), "sgd", max_ratio)

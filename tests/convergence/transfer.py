@@ -1,88 +1,79 @@
-"""Adapting a two-layer network to a teacher that differs by rank 2 in each layer."""
+"""Adapting two-layer networks to a teacher that differs by rank 2 in each layer."""
 
 import functools
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import random
 
-from tests.convergence.checks import assert_below, make_adam_factory
+from tests.convergence.baselines import make_baseline_factory
+from tests.convergence.checks import assert_median_below
 from tests.convergence.networks import init_matrix
+from tests.convergence.problem import (
+    START_COUNT,
+    Problem,
+    compute_final_metrics,
+    stack_starts,
+)
 
 WIDTH = 32
 BATCH_SIZE = 8
 NOISE_STD = 0.3
-ADAPTER_RANK = 4
-SEED_COUNT = 3
+ADAM_RATE = 3e-3
+_RNG = np.random.default_rng(0)
+TEACHER = [np.float32(init_matrix(_RNG, WIDTH, WIDTH)) for _ in range(2)]
+HELD_OUT_INPUTS = _RNG.standard_normal((256, WIDTH), np.float32)
 
 
 def _apply_network(weights, x):
-    return jnp.tanh(x @ weights[0]) @ weights[1]
+    return jnp.tanh(x.astype(weights[0].dtype) @ weights[0]) @ weights[1]
 
 
-@jax.jit
-def _sample_task(key):
-    keys = random.split(key, 7)
-    base = [init_matrix(keys[i], WIDTH, WIDTH) for i in (0, 1)]
-    teacher = [
-        w
-        + 0.3 * init_matrix(keys[2 + i], WIDTH, 2) @ init_matrix(keys[4 + i], 2, WIDTH)
-        for i, w in enumerate(base)
+def init_pretrained_weights(rng):
+    return [
+        w + 0.3 * init_matrix(rng, WIDTH, 2) @ init_matrix(rng, 2, WIDTH)
+        for w in TEACHER
     ]
-    down = random.normal(random.fold_in(key, 99), (2, WIDTH, ADAPTER_RANK))
-    adapters = {
-        "down": down / (3 * WIDTH) ** 0.5,
-        "up": jnp.zeros((2, ADAPTER_RANK, WIDTH)),
-    }
-    return Task(key, base, teacher, adapters, random.normal(keys[6], (256, WIDTH)))
 
 
-class Task(NamedTuple):
-    """The weights and inputs of one seed. `adapters` are LoRA's initial factors."""
-
-    key: jax.Array
-    base: list
-    teacher: list
-    adapters: dict
-    held_out_inputs: jax.Array
-
-    def compute_loss(self, weights, key, table=None):
-        """The loss on a noisy batch, whose inputs are rows of `table` if given."""
-        x, noise = random.normal(key, (2, BATCH_SIZE, WIDTH))
-        if table is not None:
-            key = random.fold_in(key, 1)
-            x = table[random.randint(key, (BATCH_SIZE,), 0, len(table))]
-        targets = _apply_network(self.teacher, x) + NOISE_STD * noise
-        outputs = _apply_network(weights, x.astype(weights[0].dtype))
-        return jnp.mean((outputs - targets) ** 2)
-
-    def compute_error(self, weights):
-        """The noise-free held-out error, relative to that of `base`."""
-        expected = _apply_network(self.teacher, self.held_out_inputs)
-        error, base_error = (
-            jnp.mean((_apply_network(w, self.held_out_inputs) - expected) ** 2)
-            for w in (weights, self.base)
-        )
-        return error / base_error
-
-
-def merge_adapters(base, adapters):
-    factors = zip(base, adapters["down"], adapters["up"], strict=True)
-    return [w + down @ up for w, down, up in factors]
+def compute_teacher_loss(weights, batch=(HELD_OUT_INPUTS, 0.0)):
+    """`batch` holds the inputs and the targets' noise. The default is held out."""
+    x, noise = batch
+    return jnp.mean(
+        (_apply_network(weights, x) - _apply_network(TEACHER, x) - noise) ** 2
+    )
 
 
 @functools.cache
-def run_seeds(scenario, make_optimizer):
-    """Returns `scenario(make_optimizer, task)` for the task of each seed."""
-    run = jax.jit(functools.partial(scenario, make_optimizer))
-    return np.array([run(_sample_task(random.key(i))) for i in range(SEED_COUNT)])
+def sample_batches(step_count):
+    shape = 2, START_COUNT, step_count, BATCH_SIZE, WIDTH
+    x, noise = np.random.default_rng(step_count).standard_normal(shape, np.float32)
+    return x, NOISE_STD * noise
 
 
-def assert_near_adam(scenario, make_optimizer, *, adam_rate, max_ratio):
-    """Compares the median results of `scenario`. `adam_rate` is Adam's tuned rate."""
-    actual = run_seeds(scenario, make_optimizer)
-    baseline = np.median(run_seeds(scenario, make_adam_factory(adam_rate)))
-    assert np.isfinite(actual).all(), f"The results are {actual}"
-    assert_below(np.median(actual), max_ratio * baseline, "median result")
+def _get_first_rows(weights):
+    return jnp.concatenate([w[0] for w in weights])
+
+
+@functools.cache
+def make_transfer_problem(step_count=1000):
+    """Trains all weights, and records the first row of each matrix."""
+    return Problem(
+        compute_teacher_loss,
+        stack_starts(init_pretrained_weights),
+        sample_batches(step_count),
+        record_fn=_get_first_rows,
+    )
+
+
+def assert_adapts(make_optimizer, problem, max_ratio, wrap_factory=lambda f: f):
+    """Requires a held-out error below the initial one, and near tuned Adam's.
+
+    `wrap_factory` is applied to the factories of both optimizers.
+    """
+    actual, baseline = (
+        compute_final_metrics(wrap_factory(factory), problem)
+        / problem.compute_metrics(problem.starts)
+        for factory in (make_optimizer, make_baseline_factory("adam", ADAM_RATE))
+    )
+    threshold = min(max_ratio * np.median(baseline), 1)
+    assert_median_below(actual, threshold, "held-out error ÷ its initial value")

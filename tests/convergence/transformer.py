@@ -11,9 +11,8 @@ CONTEXT = 8
 WEIGHT_STD = 0.02
 
 
-def init_transformer(vocabulary_size, projection_std=WEIGHT_STD):
+def init_transformer(rng, vocabulary_size, projection_std=WEIGHT_STD):
     """`projection_std` is for the matrices that write to the residual stream."""
-    rng = np.random.default_rng(0)
 
     def init_matrix(*shape, std=WEIGHT_STD):
         return np.float32(std * rng.normal(size=shape))
