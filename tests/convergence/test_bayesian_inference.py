@@ -43,7 +43,7 @@ def compute_gaussian_energy(mean, std, sample):
 
 
 def test_variational_inference_converges_from_steep_start(make_optimizer):
-    """The KL divergence per dimension starts above 1e3."""
+    """The KL divergence per dimension starts above 1e3. Adam at rate 0.1 passes."""
     true_mean = 3 * np.random.default_rng(0).normal(size=10)
     true_std = np.logspace(-1, 0, 10)
     energy_fn = Partial(compute_gaussian_energy, true_mean, true_std)
@@ -60,7 +60,7 @@ def compute_regression_energy(x, y, sample):
 
 
 def test_variational_linear_regression_finds_slope(make_optimizer):
-    """The posterior's standard deviation of the slope is 0.035."""
+    """The threshold, which Adam at rate 0.01 meets, is twice the posterior's std."""
     x, noise = np.random.default_rng(0).normal(size=(2, 200))
     y = 3 * x + 1 + 0.5 * noise
     energy_fn = Partial(compute_regression_energy, x, y)

@@ -63,7 +63,7 @@ def test_descends_when_loss_rounds_weights(make_optimizer, dtype):
 def test_minimizes_quadratic_with_bfloat16_weights(
     make_optimizer, noise_std, max_error
 ):
-    """BF16DOC"""
+    """Tuned SGD reaches 0.01 without noise and 0.04 with it; Adam 0.002 and 0.07."""
     errors = compute_final_errors(
         make_optimizer,
         1000,

@@ -75,7 +75,7 @@ def compute_two_task_loss(params, batch):
 
 @per_leaf_only
 def test_trains_leaf_with_gradient_on_one_percent_of_steps(make_optimizer):
-    """RAREDOC"""
+    """Adam at rate 0.01 meets the threshold."""
     rng, shape = np.random.default_rng(0), (START_COUNT, 20_000)
     weights = rng.standard_normal(8, np.float32)
     x = rng.standard_normal((*shape, 4, 8), np.float32)

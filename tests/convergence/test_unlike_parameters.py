@@ -33,7 +33,7 @@ PAIR_COUNT = 32
 CENTERS = np.linspace(-1, 1, 8, dtype=np.float32)
 IMAGE_SIZE = 32
 SPLAT_COUNT = 64
-SPLAT_ADAM_RATES = {"positions": 0.01, "log_scales": 0.1, "colors": 0.03}
+SPLAT_ADAM_RATES = {"positions": 0.01, "log_scales": 0.1, "colors": 0.27}
 
 
 def compute_contrastive_loss(is_logarithm, params, pairs):
@@ -86,7 +86,10 @@ def make_contrastive_problem(is_logarithm, max_offset):
 def test_learns_temperature_from_0_07(
     make_optimizer, is_logarithm, max_offset, max_loss
 ):
-    """TEMPDOC"""
+    """Adam at rate 0.01 reaches 1.15, 1.14 and 0.08. Chance is log(32) = 3.47.
+
+    One rate for all leaves, as in SGD and `ap_fogdl`, does not train the tables.
+    """
     problem = make_contrastive_problem(is_logarithm, max_offset)
     losses = compute_late_metrics(make_optimizer, problem, 2000)
     assert_median_below(losses.max(1), max_loss, "maximum late loss")
@@ -127,7 +130,7 @@ def make_length_scale_problem():
 
 @without_muon
 def test_learns_length_scale_beside_large_weights(make_optimizer, baseline_name):
-    """LENDOC"""
+    """Adam at rate 0.1 reaches 1.3, and SGD, with one rate for all leaves, 12.6."""
     errors = compute_late_metrics(make_optimizer, make_length_scale_problem(), 3000)
     threshold = {"sgd": 15, "adam": 1.5}[baseline_name]
     ratios = 1 + errors.max(1) / 25
@@ -170,7 +173,7 @@ def make_group_adam(rates, learning_rate):
 
 @per_leaf_only
 def test_fits_gaussian_splats_in_tables(make_optimizer):
-    """The PSNR may be 0.5 dB below that of Adam with a tuned rate for each table."""
+    """The PSNR may be 0.5 dB below Adam's 26.5 dB with a tuned rate for each table."""
     actual, baseline = (
         -10 * np.log10(compute_final_metrics(factory, make_splat_problem()))
         for factory in (make_optimizer, Partial(make_group_adam, SPLAT_ADAM_RATES))
