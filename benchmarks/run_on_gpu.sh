@@ -3,8 +3,10 @@
 #
 #   benchmarks/run_on_gpu.sh OUTPUT_DIRECTORY [tests] [cost] [fine-tuning] [workloads]
 #
-# Without a network, set MODEL_DIRECTORY to a copy of MiniLM and DATA_DIRECTORY to the
-# data that `python -m benchmarks.workloads` prepared.
+# Without a network, set MODEL_DIRECTORY to a copy of MiniLM, GPT2_DIRECTORY to a copy of
+# DistilGPT2, and DATA_DIRECTORY to the data that `python -m benchmarks.workloads`
+# prepared. WORKLOAD_OPTIONS is passed to that command, for example
+# "--timeout 540 --exclude distilgpt2 distilgpt2_lora".
 set -euo pipefail
 output=$(realpath -m "${1:?Pass an output directory.}")
 shift
@@ -24,9 +26,13 @@ for stage in ${*:-tests cost fine-tuning workloads}; do
       done | tee "$output/fine_tuning.md"
       ;;
     workloads)
-      python3 -m benchmarks.workloads --jobs 16 --output-directory "$output" \
+      # Only this stage caches compiled programs, since `cost` measures compile times.
+      JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-results/compilation_cache} \
+        python3 -m benchmarks.workloads --jobs 16 --output-directory "$output" \
         ${MODEL_DIRECTORY:+--model-directory "$MODEL_DIRECTORY"} \
-        ${DATA_DIRECTORY:+--data-directory "$DATA_DIRECTORY"}
+        ${GPT2_DIRECTORY:+--gpt2-directory "$GPT2_DIRECTORY"} \
+        ${DATA_DIRECTORY:+--data-directory "$DATA_DIRECTORY"} \
+        ${WORKLOAD_OPTIONS:-}
       ;;
     *)
       echo "Unknown stage '$stage'. Pass tests, cost, fine-tuning or workloads." >&2

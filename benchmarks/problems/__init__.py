@@ -1,1 +1,1 @@
-"""Small problems on which `benchmarks.convergence` checks for regressions."""
+"""Small problems with exact gradients, and the data that they share with tests."""

@@ -1,4 +1,4 @@
-"""Steps and wall time to tuned AdamW's validation loss, on nine Flax workloads."""
+"""Steps and wall time to tuned AdamW's validation loss, on Flax workloads."""
 
 import argparse
 import math
@@ -8,10 +8,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from examples.common.arguments import parse_plot_path, parse_positive_integer
+
+from . import cache
 from .data import DataSource
 from .definitions import WORKLOADS
 from .methods import METHODS, REFERENCE_METHOD
-from .plot import save_plot
 from .report import format_json, format_report
 from .results import collect_results
 from .runner import run_tasks
@@ -21,12 +23,6 @@ from .workload import SIZES
 
 STAGES = ("train", "time", "report")
 OUTPUT_DIRECTORY = Path("results/workloads")
-
-
-def parse_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer; got {text!r}")
-    return int(text)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -51,8 +47,26 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
             metavar="NAME",
             help="any subset",
         )
-    add("--seeds", type=parse_count, default=3, help="seeds per run")
-    add("--jobs", type=parse_count, default=1, help="processes that train at once")
+    add(
+        "--exclude",
+        nargs="+",
+        choices=list(WORKLOADS),
+        default=[],
+        metavar="NAME",
+        help="workloads to omit",
+    )
+    add(
+        "--seeds",
+        type=parse_positive_integer,
+        default=3,
+        help="seeds per run; the report falls back to fewer, for each workload",
+    )
+    add(
+        "--jobs",
+        type=parse_positive_integer,
+        default=1,
+        help="processes that train at once",
+    )
     add(
         "--timeout",
         type=float,
@@ -77,20 +91,39 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="prepared data",
     )
     add("--model-directory", type=Path, help="a copy of MiniLM; if unset, download it")
-    return parser.parse_args(argv)
+    add("--gpt2-directory", type=Path, help="a copy of DistilGPT2; likewise")
+    add(
+        "--plot",
+        type=parse_plot_path,
+        metavar="FILE",
+        help="also draw the final validation loss against wall time",
+    )
+    add("--hardware", help="whose step times --plot uses; if unset, this machine's")
+    arguments = parser.parse_args(argv)
+    if set(arguments.workloads) <= set(arguments.exclude):
+        parser.error(f"--exclude omits all of --workloads: {arguments.workloads}")
+    return arguments
 
 
 def write_reports(tasks: list[Task], settings: Settings) -> None:
     results, size = collect_results(tasks), settings.size
-    report = format_report(results, size, settings.seed_count)
+    report = format_report(results, size)
     settings.output_directory.mkdir(parents=True, exist_ok=True)
     path = settings.output_directory / size
     path.with_suffix(".md").write_text(report, encoding="utf-8")
-    path.with_suffix(".json").write_text(
-        format_json(results, size, settings.seed_count)
-    )
-    save_plot(results, path.with_suffix(".png"))
+    path.with_suffix(".json").write_text(format_json(results, size))
     print(report)
+
+
+def save_plot(tasks: list[Task], path: Path, hardware: str) -> None:
+    # Each training job imports this module, and needs no Matplotlib.
+    from .plot import draw_losses
+
+    try:
+        figure = draw_losses(collect_results(tasks), hardware)
+    except ValueError as error:
+        sys.exit(f"Cannot draw {path}: {error}")
+    figure.savefig(path, dpi=90)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -102,6 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             arguments.data_directory,
             arguments.model_directory,
             is_generated=arguments.size == "quick",
+            gpt2_directory=arguments.gpt2_directory,
         ),
         output_directory=arguments.output_directory,
         is_vectorized=arguments.vectorize,
@@ -110,9 +144,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     tasks = [
         Task(settings, workload, method)
         for method in METHODS
-        for workload in WORKLOADS
+        for workload in dict.fromkeys(arguments.workloads)
         if method in (REFERENCE_METHOD, *arguments.methods)
-        and workload in arguments.workloads
+        and workload not in arguments.exclude
     ]
     if arguments.jobs > 1:
         # By default, the first process would reserve 75% of the GPU's memory.
@@ -132,6 +166,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         time_tasks(timed, settings.deadline)
     if "report" in arguments.stages:
         write_reports(tasks, settings)
+    if arguments.plot:
+        hardware = arguments.hardware or cache.describe_hardware()
+        save_plot(tasks, arguments.plot, hardware)
     if failed:
         sys.exit(f"These tasks failed: {', '.join(map(str, failed))}")
 

@@ -1,6 +1,8 @@
 """The stage that trains: each task's searches, in this process or in parallel ones."""
 
 import contextlib
+import math
+import multiprocessing
 import time
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -8,8 +10,10 @@ from multiprocessing.process import BaseProcess
 from tqdm import tqdm
 
 from .methods import REFERENCE_METHOD
-from .processes import CONTEXT, get_timeout, join_process, start_process
 from .tasks import Task, TaskSearch, is_complete
+
+# JAX is multithreaded, so it is not safe to fork.
+CONTEXT = multiprocessing.get_context("spawn")
 
 
 def run_task(task: Task, target_lock: contextlib.AbstractContextManager) -> None:
@@ -37,6 +41,11 @@ def run_tasks(tasks: list[Task], job_count: int, deadline: float) -> list[Task]:
     return []
 
 
+def get_timeout(deadline: float) -> float | None:
+    """Returns the seconds until `deadline`, or None if that is infinite."""
+    return None if math.isinf(deadline) else max(deadline - time.time(), 0)
+
+
 def run_in_processes(tasks: list[Task], job_count: int, deadline: float) -> list[Task]:
     """Gives each task its own process, so that a crash affects no other task."""
     locks = {task.workload: CONTEXT.Lock() for task in tasks}
@@ -50,15 +59,20 @@ def run_in_processes(tasks: list[Task], job_count: int, deadline: float) -> list
                 if task.method == REFERENCE_METHOD:
                     lock.acquire()
                     lock = contextlib.nullcontext()
-                process = start_process(run_task, task, lock)
+                process = CONTEXT.Process(
+                    target=run_task, args=(task, lock), daemon=True
+                )
+                process.start()
                 running[process.sentinel] = task, process
             for sentinel in wait(running, get_timeout(deadline)):
                 task, process = running.pop(sentinel)
-                if join_process(process, deadline):
+                process.join()
+                if process.exitcode != 0 and time.time() < deadline:
                     failed.append(task)
                 if task.method == REFERENCE_METHOD:
                     locks[task.workload].release()
                 progress.update()
     for _, process in running.values():
-        join_process(process, deadline)
+        process.kill()
+        process.join()
     return failed

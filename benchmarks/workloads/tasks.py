@@ -16,6 +16,7 @@ from .data import DataSource
 from .definitions import WORKLOADS
 from .methods import METHODS, REFERENCE_METHOD
 from .training import Trainer
+from .workload import Problem
 
 
 class MissingRunError(LookupError):
@@ -65,11 +66,9 @@ class Task:
     def reference_length(self) -> int:
         return WORKLOADS[self.workload].get_step_count(self.settings.size)
 
-    def create_trainer(self, seed_count: int, *, is_vectorized: bool) -> Trainer:
+    def create_problem(self) -> Problem:
         size, source = self.settings.size, self.settings.source
-        problem = WORKLOADS[self.workload].create_problem(size, source)
-        method = METHODS[self.method]
-        return Trainer(problem, method, seed_count, is_vectorized=is_vectorized)
+        return WORKLOADS[self.workload].create_problem(size, source)
 
     def read_runs(self) -> list[cache.Record]:
         seed_count = self.settings.seed_count
@@ -110,8 +109,9 @@ class TaskSearch:
         is_vectorized = settings.is_vectorized
         if is_vectorized is None:
             is_vectorized = jax.default_backend() != "cpu" and settings.size != "large"
-        return self._task.create_trainer(
-            settings.seed_count, is_vectorized=is_vectorized
+        problem, method = self._task.create_problem(), METHODS[self._task.method]
+        return Trainer(
+            problem, method, settings.seed_count, is_vectorized=is_vectorized
         )
 
     def _compute_loss(self, exponent: int | None, step_count: int) -> float:

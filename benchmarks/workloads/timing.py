@@ -1,16 +1,19 @@
 """The stage that measures seconds per step: one seed, and one workload at a time."""
 
 import functools
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 from tqdm import tqdm
 
-from benchmarks.harness.timing import time_interleaved
+from benchmarks.timing import time_interleaved
 
 from . import cache
 from .definitions import WORKLOADS
+from .methods import METHODS
 from .tasks import Task
 from .training import Trainer
 
@@ -34,7 +37,6 @@ def run_steps(task: Task, trainer: Trainer, step_count: int) -> None:
 
 def find_sample_length(task: Task, trainer: Trainer) -> int:
     """Returns a power of two of steps that take at least `MIN_SAMPLE_SECONDS`."""
-    run_steps(task, trainer, 1)  # This compiles.
     step_count, seconds = 1, 0.0
     while seconds < MIN_SAMPLE_SECONDS:
         step_count, start_time = 2 * step_count, time.perf_counter()
@@ -45,7 +47,16 @@ def find_sample_length(task: Task, trainer: Trainer) -> int:
 
 def time_workload(tasks: list[Task]) -> None:
     """Records each task's time per step, net of the time of a run of one step."""
-    trainers = {task: task.create_trainer(1, is_vectorized=False) for task in tasks}
+    # The trainers share one copy of the data, which includes any pretrained weights.
+    problem = tasks[0].create_problem()
+    problem = problem._replace(data=jax.device_put(problem.data))
+    trainers = {
+        task: Trainer(problem, METHODS[task.method], 1, is_vectorized=False)
+        for task in tasks
+    }
+    # XLA releases the GIL, so the first calls compile in parallel.
+    with ThreadPoolExecutor(os.cpu_count()) as executor:
+        list(executor.map(lambda task: run_steps(task, trainers[task], 1), tasks))
     step_count = find_sample_length(tasks[0], trainers[tasks[0]])
     times = time_interleaved(
         {

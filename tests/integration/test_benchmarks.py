@@ -1,91 +1,108 @@
-"""The benchmarks run and count correctly. No test depends on a measured time."""
+"""The full-batch and step-cost benchmarks. No test depends on a measured time."""
 
-import shutil
+import dataclasses
+import json
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import ablation, convergence, step_cost, traffic
-from benchmarks.harness import methods, training, tuning
-from benchmarks.harness.results import load_results
-from benchmarks.problems.registry import PROBLEMS
+from benchmarks import step_cost, step_programs, timing, traffic
+from benchmarks.workloads import cache
+from benchmarks.workloads.full_batch import protocol, training
+from benchmarks.workloads.full_batch.__main__ import main as run_full_batch
 from optax_fractional import ap_fogdl_adam, ap_fogdl_muon
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
-@pytest.fixture(scope="module")
-def quick_directory(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("quick")
-    convergence.main(["--quick", "--output", str(directory)])
-    return directory
+def test_cost_is_the_geometric_mean_of_first_steps_and_penalized_misses():
+    losses = np.array([[3.0, 2.0, 1.0, 5.0, 1.0], [3.0, 3.0, 3.0, 3.0, 2.0]])
+    assert protocol.compute_cost(losses, [1, 2]) == (False, pytest.approx(8**0.5))
+    assert protocol.compute_cost(losses, [1, 1]) == (True, pytest.approx(4))
 
 
-def test_steps_to_target_is_first_step_at_or_below_it():
-    losses = np.array([[3.0, 2.0, 1.0, 5.0], [3.0, 3.0, 3.0, 3.0]])
-    steps = tuning.count_steps_to_target(losses, np.array([0, 10, 20, 30]), [1.0, 1.0])
-    np.testing.assert_array_equal(steps, [20, np.inf])
+def test_target_is_sgd_loss_unless_sgd_closes_the_gap():
+    sgd_losses = np.array([[101.0, 5.0], [101.0, 1.0]])
+    target = protocol.compute_target(sgd_losses, np.array([[101.0, 1.0]] * 2))
+    assert target == pytest.approx([5, 1 + 100 * protocol.GAP_FRACTION], rel=1e-5)
 
 
-def test_quick_run_writes_results_tables_and_plots(quick_directory):
-    results = load_results(quick_directory / "convergence.json")
-    exact, noisy = results["least_squares"], results["noisy_least_squares"]
-    assert set(exact.methods) == set(convergence.QUICK_METHODS)
-    assert exact.compute_steps("ap_fogdl") < exact.compute_steps("SGD")
-    assert noisy.count_misses("Prodigy") == 0
-    lines = (quick_directory / "convergence.md").read_text().splitlines()
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
-    assert ["ap_fogdl", "1.00 / –", "1.00 / –", "0 / –"] in rows
-    plots = {path.stem for path in quick_directory.glob("*.png")}
-    assert plots == {"full_batch", "minibatch"}
+def test_full_batch_command_reports_and_resumes(tmp_path, monkeypatch):
+    problem = dataclasses.replace(protocol.PROBLEMS["least_squares"](), steps=400)
+    monkeypatch.setitem(protocol.PROBLEMS, "least_squares", lambda: problem)
+    argv = [f"--output-directory={tmp_path}", "--problems=least_squares"]
+    run_full_batch([*argv, "--methods=ap_fogdl"])
+    records = protocol.load_records("least_squares", ["ap_fogdl"], tmp_path)
+    is_miss, steps = zip(*(record["cost"] for record in records.values()), strict=True)
+    steps = dict(zip(records, steps, strict=True))
+    assert not any(is_miss)
+    assert max(steps["ap_fogdl"], steps["lbfgs"]) < steps["sgd"] <= 400
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert f"{steps['sgd'] / steps['ap_fogdl']:.2f} (" in report
+
+    # Only the run that is missing from the cache is computed.
+    (tmp_path / cache.FRACTIONAL_RUNS_FILE).unlink()
+    curves = training.Curves(np.zeros((training.SEED_COUNT, 401)), 1.0)
+    with mock.patch.object(protocol, "compile_optimizer") as compile_optimizer:
+        compile_optimizer.return_value.return_value = curves
+        run_full_batch([*argv, "--methods=ap_fogdl"])
+    compile_optimizer.assert_called_once_with(problem, protocol.METHODS["ap_fogdl"])
 
 
-def test_later_run_trains_only_the_selected_method(quick_directory, tmp_path):
-    path = shutil.copy(
-        quick_directory / "convergence.json", tmp_path / "convergence.json"
-    )
-    expected = load_results(path)
-    selection = ["--problems", "noisy_least_squares", "--methods", "Adam"]
-    with mock.patch.object(training, "train", wraps=training.train) as train:
-        convergence.main(["--quick", "--output", str(tmp_path), *selection])
-    assert [call.args[1] for call in train.call_args_list] == [methods.TUNED["Adam"]]
-    actual = load_results(path)
-    del actual["noisy_least_squares"].methods["Adam"]
-    assert actual == expected
-
-
-def test_results_with_another_budget_are_discarded(quick_directory):
-    previous = load_results(quick_directory / "convergence.json")["least_squares"]
-    result = convergence.run_problem("least_squares", ["SGD"], previous)
-    assert list(result.methods) == ["SGD"]
-
-
-@pytest.mark.parametrize("name", convergence.QUICK_PROBLEMS)
-def test_tuning_reproduces_cached_sgd_rate_and_target(name, monkeypatch):
-    monkeypatch.setattr(methods, "TUNED", {"SGD": methods.TUNED["SGD"]})
-    problem = PROBLEMS[name].make_problem()
-    expected = tuning.load_tuning(name, problem, convergence.SEEDS)
-    actual = tuning.tune_baselines(problem, convergence.SEEDS)
-    assert actual.rates["SGD"] == expected.rates["SGD"]
-    assert (actual.target or []) == pytest.approx(expected.target or [], rel=1e-4)
-
-
+@pytest.mark.slow
 def test_riemann_liouville_reaches_minimum_above_f_min():
     """Near that minimum its direction is mostly the gradient's sign."""
-    method = "ap_fogdl, Riemann–Liouville"
-    assert convergence.run_problem("softmax", [method]).count_misses(method) == 0
+    problem = protocol.PROBLEMS["softmax"]()
+    lbfgs_losses = training.run_lbfgs(dataclasses.replace(problem, steps=500)).losses
+    target = protocol.compute_target(lbfgs_losses, lbfgs_losses)
+    create_optimizer = protocol.METHODS["ap_fogdl_riemann_liouville"]
+    losses = training.compile_optimizer(problem, create_optimizer)(1.0).losses
+    assert not protocol.compute_cost(losses, target).is_miss
 
 
-def test_quick_step_cost_reports_size_of_each_state():
-    results = step_cost.measure_case(
-        step_cost.Case(1e4, leaves=2, interface="update"),
-        ["fogd", "ap_fogdl", "ap_fogdl_adam"],
+@pytest.mark.parametrize("interface", step_programs.INTERFACES)
+def test_step_cost_times_each_interface(interface, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "STOP_CONDITIONS", [(1, 0.0)])
+    case = f"1e4,2,float32,{interface},4"
+    step_cost.main(
+        [
+            "--suites=step",
+            f"--cases={case}",
+            "--optimizers=Adam",
+            f"--output={tmp_path}",
+        ]
     )
-    for name, copies in {"fogd": 1, "ap_fogdl": 2, "ap_fogdl_adam": 4}.items():
-        assert copies <= results[name]["state"] <= copies + 0.05
-    assert "ap_fogdl_adam" in step_cost.format_tables([(step_cost.Case(1e4), results)])
+    (results,) = json.loads((tmp_path / "step_cost.json").read_text()).values()
+    assert results["Adam"].keys() == step_cost.TITLES.keys()
+    assert results["Adam"]["state"] == pytest.approx(2, abs=0.01)
+    assert "Milliseconds per step" in capsys.readouterr().out
+
+
+def test_update_case_measures_memory_without_running():
+    case = step_cost.UpdateCase("update", step_programs.make_matrix_params(2, 64), [])
+    results = case.measure(["AdamW", "Muon"])
+    assert results["AdamW"]["state"] == pytest.approx(2, abs=0.01)
+    assert results["Muon"]["state"] == pytest.approx(1, abs=0.01)
+    assert results["Muon"]["temporaries"] > 0
+    assert "Milliseconds" not in step_cost.format_tables({case.label: results})
+
+
+@pytest.mark.parametrize(("suite", "leaf_count"), [("compile", 128), ("memory", 24)])
+def test_update_case_has_the_leaves_that_its_label_states(suite, leaf_count):
+    (case,) = step_cost.SUITES[suite]
+    assert len(jax.tree.leaves(case.params)) == leaf_count
+    assert f" {leaf_count} " in case.label
+
+
+@pytest.mark.parametrize(
+    "case", ["1e4", "1e4,0,float32,jit,4", "1e4,2,int8,jit,4", "1e4,2,float32,pmap,4"]
+)
+def test_invalid_step_case_is_rejected(case, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        step_cost.main([f"--cases={case}"])
+    assert f"got {case!r}" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(jax.device_count() != 8, reason="needs 8 devices")
@@ -97,11 +114,3 @@ def test_traffic_counts_one_gather_of_each_orthogonalized_matrix():
     )
     assert muon == pytest.approx(1, abs=0.01)
     assert 0 < adam < 0.01
-
-
-def test_an_ablation_changes_only_the_setting_that_it_names():
-    changes = {"initial_gain": [0.005], "calibration_steps": [0]}
-    table = ablation.run_ablation("ap_fogdl", ["least_squares"], changes)
-    unchanged, slower = (row.split("|")[2].split()[0] for row in table.splitlines()[2:])
-    assert float(unchanged) == 1
-    assert float(slower) > 2

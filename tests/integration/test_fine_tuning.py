@@ -330,6 +330,7 @@ def test_lora_learns(run_example, packages):
     assert parse_table(output)["ap_fogdl_adam()"]["Accuracy"] >= 0.95
 
 
+@pytest.mark.slow
 def test_pretrained_terminal_changes_fewer_weights(run_example, packages):
     output, _ = run_example("--packages", *packages, "--alpha", "0.1", "--steps", "100")
     default, terminal = parse_table(output).values()

@@ -3,16 +3,24 @@
 import functools
 import json
 import math
+import os
+from unittest import mock
 
 import jax
 import matplotlib.image
 import numpy as np
 import pytest
 
-from benchmarks.workloads import cache, methods, report, search
+from benchmarks import timing
+from benchmarks.workloads import cache, methods, plot, report, search, speedups
 from benchmarks.workloads.__main__ import main
 from benchmarks.workloads.data import DataSource
-from benchmarks.workloads.definitions import WORKLOADS
+from benchmarks.workloads.definitions import (
+    WORKLOADS,
+    gated_convolution,
+    llama,
+    recommender,
+)
 from benchmarks.workloads.definitions.convolution import convolve_patches
 from benchmarks.workloads.results import Result
 
@@ -22,23 +30,27 @@ REFERENCE_LENGTH = 1000
 LENGTHS = search.list_lengths(REFERENCE_LENGTH)
 
 
-def test_quick_size_trains_times_reports_and_resumes(tmp_path, capsys):
+def test_quick_size_trains_times_reports_and_resumes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "STOP_CONDITIONS", [(1, 0.0)])
+    monkeypatch.setattr("benchmarks.workloads.timing.MIN_SAMPLE_SECONDS", 0.01)
     argv = [
         "--size=quick",
         f"--output-directory={tmp_path}",
-        "--workloads=pinn",
+        "--workloads=skip_gram",
         "--vectorize",
         "--methods",
-        "ap_fogdl_muon",
+        "ap_fogdl_adam",
     ]
-    main([*argv, "--timeout=0"])
+    plot_option = f"--plot={tmp_path / 'quick.png'}"
+    with pytest.raises(SystemExit, match=r"no complete runs .* for skip_gram"):
+        main([*argv, "--timeout=0", plot_option])
     assert "2 of 2 tasks are incomplete" in capsys.readouterr().err
 
-    main(argv)
-    assert "1 of 6 workloads" in capsys.readouterr().out
+    main([*argv, plot_option])
+    assert "ap_fogdl_adam where recommended" in capsys.readouterr().out
     document = json.loads((tmp_path / "quick.json").read_text())
-    results = document["workloads"]["pinn"]["methods"]
-    assert list(results) == ["adamw", "ap_fogdl_muon"]
+    results = document["workloads"]["skip_gram"]["methods"]
+    assert list(results) == ["adamw", "ap_fogdl_adam"]
     assert all(result["seconds_per_step"] for result in results.values())
     assert matplotlib.image.imread(tmp_path / "quick.png").std() > 0
 
@@ -56,6 +68,22 @@ def test_quick_size_trains_times_reports_and_resumes(tmp_path, capsys):
     runs_path.write_text("".join(content.splitlines(keepends=True)[:-1]))
     main(argv)
     assert runs_path.read_text() == content
+
+    # A workload that was trained with fewer seeds is reported with those.
+    main([*argv, "--stages=report", "--seeds=5"])
+    assert json.loads((tmp_path / "quick.json").read_text()) == document
+
+
+@pytest.mark.slow
+def test_parallel_jobs_complete_their_tasks(tmp_path, capsys):
+    options = (
+        "--size=quick --workloads=skip_gram --methods=schedule_free --jobs=2 --seeds=1"
+    )
+    with mock.patch.dict(os.environ):
+        main([*options.split(), f"--output-directory={tmp_path}", "--stages=train"])
+    assert "incomplete" not in capsys.readouterr().err
+    records = cache.read_records(tmp_path / cache.BASELINE_RUNS_FILE)
+    assert {record["method"] for record in records} == {"adamw", "schedule_free"}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -85,12 +113,42 @@ def test_patch_convolution_equals_xla_convolution(window, stride):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        llama.Llama(1, 16, 2, 8, 32),
+        gated_convolution.GatedConvolutionNetwork(2, 8, 8, 32),
+    ],
+    ids=["llama", "gated_convolution"],
+)
+def test_language_model_is_causal(model):
+    tokens = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 5, 6]])
+    logits, _ = jax.jit(model.init_with_output)(jax.random.key(0), tokens)
+    is_changed = np.abs(logits[0] - logits[1]).max(axis=-1) > 1e-6
+    np.testing.assert_array_equal(is_changed, np.arange(6) >= 3)
+
+
+def test_rotary_scores_depend_only_on_the_position_offset():
+    vectors = np.random.default_rng(0).normal(size=(2, 1, 1, 8)).astype(np.float32)
+    query, key = jax.jit(llama.apply_rotary_positions)(vectors.repeat(5, axis=1))
+    scores = np.inner(query[:, 0], key[:, 0])
+    np.testing.assert_allclose(scores[1:, 1:], scores[:-1, :-1], atol=1e-5)
+    assert np.ptp(scores[0]) > 0.1
+
+
+def test_recommender_ids_have_zipf_frequencies():
+    ids = recommender.sample_zipf(jax.random.key(0), 7, 100_000)
+    expected = np.diff(np.log(np.arange(1, 9))) / np.log(8)
+    np.testing.assert_allclose(np.bincount(ids) / len(ids), expected, rtol=0.05)
+
+
 def test_muon_baseline_orthogonalizes_exactly_the_hidden_kernels():
     shapes = {
         "token_embedding": (8, 4),
         "head": (4, 8),
         "norm": (4,),
         "conv": (3, 3, 4, 4),
+        "conv_1d": (3, 4, 4),
         "query": (4, 2, 2),
         "out": (2, 2, 4),
     }
@@ -101,6 +159,7 @@ def test_muon_baseline_orthogonalizes_exactly_the_hidden_kernels():
         "head": None,
         "norm": None,
         "conv": ((0, 1, 2), (3,)),
+        "conv_1d": ((0, 1), (2,)),
         "query": ((0,), (1, 2)),
         "out": ((0, 1), (2,)),
     }
@@ -132,29 +191,67 @@ def test_search_tunes_the_rate_again_for_a_shorter_run():
 
 
 def make_result(step_count, seconds_per_step=1.0):
+    """Returns a result with steps from a GPU, and a step time from a CPU."""
     reference = search.Run(None, REFERENCE_LENGTH, 1.0)
     shortest = step_count and search.Run(None, step_count, 1.0)
-    return Result(reference, shortest, {}, ["GPU"], {"GPU": seconds_per_step})
+    losses = {500: 2.0, REFERENCE_LENGTH: 1.0}
+    return Result(reference, shortest, losses, 3, ["GPU"], {"CPU": seconds_per_step})
+
+
+def parse_speedups(text, title):
+    """Returns the development and held-out cells, by method and baseline."""
+    table = text.split(f"### {title}\n\n")[1].split("\n\n")[0]
+    rows = [map(str.strip, line.split("|")[1:-1]) for line in table.splitlines()[2:]]
+    return {(method, baseline): cells for method, baseline, *cells in rows}
+
+
+def test_report_compares_the_recommended_method_of_each_workload():
+    row = {
+        "adamw": make_result(1000),
+        "prodigy": make_result(None),
+        "schedule_free": make_result(1500),
+        "ap_fogdl_muon": make_result(250, seconds_per_step=2.0),
+        "ap_fogdl_adam": make_result(1000),
+    }
+    text = report.format_report(
+        dict.fromkeys(["llama", "minilm", "siren"], row), "small"
+    )
+    steps = parse_speedups(text, "Speedup in steps")
+    times = parse_speedups(text, "Speedup in wall time, CPU")
+    assert steps["recommended", "tuned AdamW"] == [
+        "2.00 (1.00), n = 2",
+        "4.00 (4.00), n = 1",
+    ]
+    assert times["ap_fogdl_muon where recommended", "the better untuned peer"] == [
+        "3.00 (3.00), n = 1",
+        "3.00 (3.00), n = 1",
+    ]
+    assert ("recommended", "tuned Muon") not in steps
+    assert "2,000 (miss)" in text
 
 
 @pytest.mark.parametrize(
-    ("step_counts", "hardware", "expected"),
+    ("method_cost", "baseline_cost", "expected"),
     [
-        ((250, 250, 250), None, "4.00 (4.00); met"),
-        ((250, 250, 250), "GPU", "1.00 (1.00); not met"),
-        ((100, 100, 1250), None, "4.31 (0.80); not met"),
-        ((100, 100, None), None, "<3.68 (<0.50); misses: 1; not met"),
-        ((250, 250), None, "4.00 (4.00); 2 of 3 workloads"),
-        ((250, 250, 250), "TPU", "not run"),
+        ((False, 250), (False, 1000), "2.00 (1.00), n = 2"),
+        ((True, 4000), (False, 1000), "<0.50 (<0.25), n = 2, 1 missed"),
+        ((False, 500), (True, 2000), ">2.00 (1.00), n = 2"),
     ],
 )
-def test_summary_counts_misses_and_the_worst_workload(step_counts, hardware, expected):
-    names = [name for name, workload in WORKLOADS.items() if workload.is_held_out]
-    results = {
-        name: {"adamw": make_result(1000), "ap_fogdl_muon": make_result(count, 4.0)}
-        for name, count in zip(names, step_counts, strict=False)
+def test_summary_marks_a_mean_with_a_miss_as_a_bound(
+    method_cost, baseline_cost, expected
+):
+    costs = {
+        "first": {"a": speedups.Cost(*method_cost), "b": speedups.Cost(*baseline_cost)},
+        "second": dict.fromkeys("ab", speedups.Cost(False, 100)),
+        "incomplete": {"a": speedups.Cost(False, 1)},
     }
-    summary = report.summarize_comparison(
-        results, report.GOALS[0], hardware, is_held_out=True
-    )
-    assert summary == expected
+    assert speedups.summarize_speedups(costs, "a", ["b"]) == expected
+
+
+def test_plot_multiplies_steps_by_the_step_time_of_the_chosen_hardware():
+    results = {"llama": {"adamw": make_result(1000, seconds_per_step=0.5)}}
+    (axes,) = plot.draw_losses(results, "CPU").axes
+    assert axes.lines[-1].get_xydata().tolist() == [[250, 2], [500, 1]]
+    with pytest.raises(ValueError, match="step times on 'TPU' for llama"):
+        plot.draw_losses(results, "TPU")

@@ -1,4 +1,4 @@
-"""One step of an optimizer on an MLP, through each interface that users call."""
+"""One step of an optimizer, through each interface that users call."""
 
 import functools
 from collections.abc import Callable
@@ -25,9 +25,11 @@ class Program(NamedTuple):
     step_count: int = 1
 
 
-def make_params(count: float, leaves: int, dtype: str) -> list[dict[str, jax.Array]]:
+def make_mlp_params(
+    count: float, leaf_count: int, dtype: str
+) -> list[dict[str, jax.Array]]:
     """Square layers with about `count` parameters in all."""
-    layers, rng = leaves // 2, np.random.default_rng(0)
+    layers, rng = leaf_count // 2, np.random.default_rng(0)
     width = round((count / layers) ** 0.5)
 
     def sample_leaf(*shape: int) -> jax.Array:
@@ -36,6 +38,33 @@ def make_params(count: float, leaves: int, dtype: str) -> list[dict[str, jax.Arr
     return [
         {"kernel": sample_leaf(width, width), "bias": sample_leaf(width)}
         for _ in range(layers)
+    ]
+
+
+def make_transformer_params(layer_count: int, width: int) -> list[dict]:
+    """Returns the shapes of BERT's layers, which have 16 leaves each."""
+
+    def make_layer(name: str, *shape: int) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: jax.ShapeDtypeStruct(shape, jnp.float32),
+            "bias": jax.ShapeDtypeStruct(shape[-1:], jnp.float32),
+        }
+
+    attention_names = "query", "key", "value", "attention_output"
+    return layer_count * [
+        {name: make_layer("kernel", width, width) for name in attention_names}
+        | {name: make_layer("scale", width) for name in ("attention_norm", "mlp_norm")}
+        | {
+            "intermediate": make_layer("kernel", width, 4 * width),
+            "output": make_layer("kernel", 4 * width, width),
+        }
+    ]
+
+
+def make_matrix_params(matrix_count: int, width: int) -> list[dict]:
+    """Returns the shapes of equal square kernels."""
+    return matrix_count * [
+        {"kernel": jax.ShapeDtypeStruct((width, width), jnp.float32)}
     ]
 
 
@@ -79,12 +108,10 @@ def _make_program(
     )
 
 
-def make_update_program(
-    optimizer: Optimizer, params: optax.Params, batch_size: int
-) -> Program:
-    return _make_program(
-        _apply_update, optimizer, params, jax.tree.map(jnp.flip, params)
-    )
+def make_abstract_update_program(optimizer: Optimizer, params: optax.Params) -> Program:
+    """Returns the update alone, on shapes: it can be compiled, but not run."""
+    jitted = jax.jit(functools.partial(_apply_update, optimizer), donate_argnums=0)
+    return Program(jitted, (params, jax.eval_shape(optimizer.init, params)), (params,))
 
 
 def make_jit_program(
@@ -146,7 +173,6 @@ def make_nnx_program(
 
 
 INTERFACES = {
-    "update": make_update_program,
     "jit": make_jit_program,
     "scan": make_scan_program,
     "TrainState": make_linen_program,

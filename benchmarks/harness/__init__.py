@@ -1,1 +1,0 @@
-"""Training, tuning and reporting for `benchmarks.convergence`."""

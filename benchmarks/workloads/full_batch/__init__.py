@@ -1,0 +1,1 @@
+"""Steps to a target loss on small problems with exact gradients."""
