@@ -62,7 +62,7 @@ def compute_rescaled_loss(loss_fn, weight_scale, params, _=None):
 def test_fits_relu_network_on_exact_gradients(make_optimizer, weight_scale):
     """The weights are `weight_scale` times the usual, and the model compensates.
 
-    A network whose units are dead has a loss above 0.2.
+    A network whose units are dead has the loss of a constant, about 0.18.
     """
     x = np.random.default_rng(0).uniform(-2, 2, (128, 2))
     arrays = x, np.sin(2 * x[:, 0]) * np.cos(x[:, 1])
