@@ -12,6 +12,7 @@ from optax_fractional._alias import (
 )
 from optax_fractional._diagnostics import get_diagnostics
 from optax_fractional._directions.adam import ScaleByApFogdlAdamState
+from optax_fractional._directions.orthogonal import scale_by_orthogonalization
 from optax_fractional._layouts import LeafLayout, get_leaf_layouts
 from optax_fractional._migration import migrate_state
 from optax_fractional._rates.bound import LeafDiagnostics
@@ -49,6 +50,7 @@ __all__ = [
     "scale_by_ap_fogdl",
     "scale_by_caputo",
     "scale_by_grunwald_letnikov",
+    "scale_by_orthogonalization",
     "scale_by_riemann_liouville",
     "smoothness",
     "wrap_with_ap_fogdl",

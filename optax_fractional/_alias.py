@@ -353,7 +353,11 @@ def ap_fogdl_muon(
             mu_dtype=mu_dtype,
             memory_weight=memory_weight,
         ),
-        scale_by_orthogonalization(weight_dimension_numbers, axis_name, param_specs),
+        scale_by_orthogonalization(
+            weight_dimension_numbers=weight_dimension_numbers,
+            axis_name=axis_name,
+            param_specs=param_specs,
+        ),
     )
     return wrap_with_leaf_rate(
         LeafRateConfig(exactness_weight=30.0, is_direction_normalized=True),

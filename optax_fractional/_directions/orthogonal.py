@@ -1,171 +1,133 @@
 """Replaces each matrix of a direction by its polar factor, at the same norm."""
 
-import collections
-import math
+import functools
+import numbers
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from optax.contrib import MuonDimensionNumbers
+from jax.typing import DTypeLike
 
-from optax_fractional import _trees
-from optax_fractional._directions import gathering
-from optax_fractional._numerics import safe_divide, safe_sqrt, square_modulus, widen
+from optax_fractional import _layouts, _mesh, _validation
+from optax_fractional._directions import distribution, partitioning
+from optax_fractional._directions.newton_schulz import NewtonSchulz
+from optax_fractional._numerics import widen
 
-# The coefficients of x, x³ and x⁵ in each Newton–Schulz step. Each polynomial is the
-# minimax fit of 1 on the range of the one before, as in Amsel et al.'s Polar Express.
-# Together they map [0.03, 1.01] into [0.95, 1.05].
-NEWTON_SCHULZ_COEFFICIENTS = (
-    (7.300, -20.171, 14.454),
-    (2.907, -2.137, 0.456),
-    (2.043, -1.411, 0.381),
-)
-# A matrix that exceeds both is an embedding table or a head. Orthogonalizing it could
-# cost more than the gradient, of which few rows may be nonzero.
-MAX_SIDE = 8192
-MAX_ASPECT_RATIO = 8
+NS_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
-def guess_dimension_numbers(
-    path: jax.tree_util.KeyPath, shape: tuple[int, ...]
-) -> MuonDimensionNumbers | None:
-    """Returns the matrix axes of a Flax kernel. Other leading axes index a stack."""
-    if len(shape) < 2:
-        return None
-    names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-    if len(shape) >= 3 and "out" in names and shape[-3] * shape[-2] == shape[-1]:
-        return MuonDimensionNumbers((-3, -2), -1)  # (heads, head width, width)
-    if len(shape) >= 4 and shape[-4] == shape[-3]:
-        return MuonDimensionNumbers((-4, -3, -2), -1)  # (k, k, inputs, outputs)
-    if len(shape) >= 3 and shape[-3] > shape[-2] and shape[-3] >= shape[-1]:
-        return MuonDimensionNumbers(-3, (-2, -1))  # (width, heads, head width)
-    short_side, long_side = sorted(shape[-2:])
-    if long_side > max(MAX_SIDE, MAX_ASPECT_RATIO * short_side):
-        return None
-    return MuonDimensionNumbers(-2, -1)
-
-
-def _group_axes(
-    path: jax.tree_util.KeyPath, shape: tuple[int, ...], numbers: MuonDimensionNumbers
-) -> list[list[int]]:
-    """Returns the axes of the stack, of the shorter side and of the longer side."""
-    sides = [np.atleast_1d(axes).tolist() for axes in numbers]
-    axes, rank = sides[0] + sides[1], len(shape)
-    if not all(-rank <= a < rank for a in axes) or len({a % rank for a in axes}) < len(
-        axes
-    ):
+def _make_iteration(ns_steps: Any, ns_dtype: Any) -> NewtonSchulz:
+    if isinstance(ns_steps, jax.Array):
         raise ValueError(
-            f"Got weight_dimension_numbers{jax.tree_util.keystr(path)}={numbers!r} for "
-            f"a parameter of shape {shape}. Pass distinct axes of that shape, or None."
+            f"Got the array ns_steps={ns_steps!r}. Pass a Python integer; under "
+            "optax.inject_hyperparams, list 'ns_steps' in static_args."
         )
-    sides = [[axis % rank for axis in side] for side in sides]
-    stack = [axis for axis in range(rank) if axis not in sides[0] + sides[1]]
-    return [stack, *sorted(sides, key=lambda side: math.prod(shape[a] for a in side))]
+    if not isinstance(ns_steps, numbers.Integral) or ns_steps is True or ns_steps < 1:
+        raise ValueError(f"Got ns_steps={ns_steps!r}. Pass an integer of at least 1.")
+    if ns_dtype is None:
+        return NewtonSchulz(int(ns_steps), None)
+    try:
+        name = jnp.dtype(ns_dtype).name
+    except TypeError:
+        name = None
+    if name not in NS_DTYPES:
+        raise ValueError(f"Got ns_dtype={ns_dtype!r}. Pass None or one of {NS_DTYPES}.")
+    return NewtonSchulz(int(ns_steps), name)
 
 
-def _compute_norms(x: jax.Array) -> jax.Array:
-    return safe_sqrt(square_modulus(widen(x)).sum((1, 2), keepdims=True))
-
-
-def _iterate_newton_schulz(x: jax.Array) -> jax.Array:
-    # ‖x·xᴴ‖ bounds the largest singular value more tightly than ‖x‖² does.
-    gram = x @ x.mT.conj()
-    factor = safe_divide(1, _compute_norms(gram))
-    x, gram = (x * safe_sqrt(factor)).astype(x.dtype), (gram * factor).astype(x.dtype)
-    for a, b, c in NEWTON_SCHULZ_COEFFICIENTS:
-        x = a * x + (b * gram + c * (gram @ gram)) @ x
-        gram = x @ x.mT.conj()  # The compiler removes the last one.
-    return x
-
-
-def orthogonalize(matrices: jax.Array) -> jax.Array:
-    """Equalizes the singular values of each wide matrix in a stack.
-
-    Optax exports its iteration only inside `scale_by_muon`, which adds a momentum
-    buffer and has a NaN derivative at zero.
-    """
-
-    def iterate_in_bfloat16(x: jax.Array) -> jax.Array:
-        dtype = jnp.bfloat16 if x.dtype == jnp.float32 else x.dtype
-        return _iterate_newton_schulz(x.astype(dtype)).astype(x.dtype)
-
-    # Squares that underflow would leave a norm at which the iteration diverges.
-    unit = jax.lax.stop_gradient(jnp.abs(matrices).max((1, 2), keepdims=True))
-    unit = jnp.maximum(unit, jnp.finfo(matrices.dtype).tiny)
-    matrices /= unit
-    polar = jax.lax.platform_dependent(
-        matrices, cpu=_iterate_newton_schulz, default=iterate_in_bfloat16
-    )
-    return polar * safe_divide(unit * _compute_norms(matrices), _compute_norms(polar))
-
-
-def _list_dimension_numbers(
-    weight_dimension_numbers: Any, tree: optax.Updates
-) -> list[MuonDimensionNumbers | None]:
-    if weight_dimension_numbers is None:
-        leaves = jax.tree.leaves_with_path(tree)
-        return [guess_dimension_numbers(path, leaf.shape) for path, leaf in leaves]
-    if callable(weight_dimension_numbers):
-        weight_dimension_numbers = weight_dimension_numbers(tree)
-    return _trees.broadcast_prefix(
-        "weight_dimension_numbers",
-        weight_dimension_numbers,
-        tree,
-        is_leaf=lambda node: node is None or isinstance(node, MuonDimensionNumbers),
-    )
-
-
-def _orthogonalize_tree(
-    tree: optax.Updates, weight_dimension_numbers: Any
-) -> optax.Updates:
-    """Orthogonalizes all matrices of one shape and dtype in one batched iteration."""
-    paths_and_leaves, structure = jax.tree.flatten_with_path(tree)
-    all_numbers = _list_dimension_numbers(weight_dimension_numbers, tree)
-    results = [leaf for _, leaf in paths_and_leaves]
-    batches: dict[Hashable, list] = collections.defaultdict(list)
-    for index, (path, leaf) in enumerate(paths_and_leaves):
-        if (numbers := all_numbers[index]) is None:
-            continue
-        groups = _group_axes(path, leaf.shape, numbers)
-        shape = [math.prod(leaf.shape[axis] for axis in group) for group in groups]
-        if shape[1] > 1 and leaf.size:
-            order = [axis for group in groups for axis in group]
-            stack = leaf.transpose(order).reshape(shape)
-            batches[jax.typeof(stack).update(shape=(1, *shape[1:]))].append(
-                (index, order, stack)
-            )
-
-    for batch in batches.values():
-        stacks = [stack for *_, stack in batch]
-        offsets = np.cumsum([len(stack) for stack in stacks[:-1]], dtype=int)
-        polars = jnp.split(orthogonalize(jnp.concatenate(stacks)), offsets)
-        for (index, order, _), polar in zip(batch, polars, strict=True):
-            shape = [results[index].shape[axis] for axis in order]
-            results[index] = polar.reshape(shape).transpose(np.argsort(order))
-    return jax.tree.unflatten(structure, results)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def _orthogonalize_leaves(
+    iteration: NewtonSchulz,
+    layouts: tuple[_layouts.LeafLayout, ...],
+    specs: tuple[_mesh.ManualSpec, ...],
+    axes: tuple[Hashable, ...],
+    leaves: list[jax.Array],
+) -> list[jax.Array]:
+    function = functools.partial(distribution.orthogonalize_shards, iteration, layouts)
+    results = partitioning.map_shards(function, specs, axes, list(map(widen, leaves)))
+    return [x.astype(leaf.dtype) for x, leaf in zip(results, leaves, strict=True)]
 
 
 def scale_by_orthogonalization(
-    weight_dimension_numbers: Any, axis_name: Any, param_specs: Any
+    *,
+    weight_dimension_numbers: Any = None,
+    ns_steps: int = 3,
+    ns_dtype: DTypeLike | None = None,
+    axis_name: Any = None,
+    param_specs: Any = None,
 ) -> optax.GradientTransformation:
-    """A stateless transform; `ap_fogdl_muon` describes the arguments."""
+    """Equalizes the singular values of each matrix, and keeps its norm.
 
-    def update_fn(updates: optax.Updates, params: optax.Params) -> optax.Updates:
+    With the singular value decomposition G = U·S·Vᴴ of each slice of a stack,
+
+        update ≈ U·Vᴴ · ‖G‖ / ‖U·Vᴴ‖.
+
+    Vectors and tables pass unchanged, and zero rows and columns stay zero. The
+    transform has no state. On a mesh, each matrix is processed by one device or by one
+    group of devices.
+
+    Args:
+        weight_dimension_numbers: Overrides of the layouts, as in `get_leaf_layouts`.
+        ns_steps: The number of Newton–Schulz steps. Three equalize, within 5%, the
+            singular values above 0.03·(Σσ⁴)^¼. Each further step lowers that threshold
+            threefold, down to 0.001.
+        ns_dtype: The dtype of the iteration on real matrices. With `None`, float32
+            matrices are processed in bfloat16 on accelerators and in float32 on a CPU.
+        axis_name: Inside `shard_map` or `pmap`, the axes over which the parameters are
+            split or replicated. The devices along them share the work.
+        param_specs: With `axis_name`, the `PartitionSpec`s by which the parameters are
+            split. The default assumes that only first dimensions are split.
+
+    Returns:
+        A transform whose `update` ignores `params`.
+
+    Raises:
+        ValueError: If `ns_steps` is not a positive integer, or `ns_dtype` is not a real
+            floating-point dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_fractional import scale_by_orthogonalization
+        >>> transform = scale_by_orthogonalization(ns_steps=8, ns_dtype=jnp.float32)
+        >>> grads = {"kernel": jnp.diag(jnp.array([7.0, 1.0])), "bias": jnp.ones(2)}
+        >>> updates, _ = transform.update(grads, transform.init(grads))
+        >>> print(updates["kernel"].round(2))
+        [[5. 0.]
+         [0. 5.]]
+    """
+    iteration = _make_iteration(ns_steps, ns_dtype)
+
+    def update_fn(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         del params
-        for path, leaf in jax.tree.leaves_with_path(updates):
-            if leaf.ndim > 1 and any(map(jax.export.is_symbolic_dim, leaf.shape)):
+        _validation.check_leaf_dtypes("updates", updates)
+        specs = _mesh.list_manual_specs(updates, axis_name, param_specs)
+        shapes = _mesh.get_global_shapes(updates, specs)
+        layouts = _layouts.list_layouts(shapes, weight_dimension_numbers)
+        leaves, structure = jax.tree.flatten(updates)
+        indices = []
+        for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(updates)):
+            if layouts[index].kind != "matrix":
+                continue
+            if any(map(jax.export.is_symbolic_dim, leaf.shape)):
                 raise ValueError(
                     f"params{jax.tree_util.keystr(path)} has the symbolic shape "
                     f"{leaf.shape}, but orthogonalization needs concrete sizes."
                 )
-        return gathering.apply_to_whole_matrices(
-            lambda tree: _orthogonalize_tree(tree, weight_dimension_numbers),
-            updates,
-            axis_name,
-            param_specs,
+            if leaf.size:
+                indices.append(index)
+        if not indices:
+            return updates
+        results = _orthogonalize_leaves(
+            iteration,
+            tuple(layouts[index] for index in indices),
+            tuple(specs[index] for index in indices),
+            _mesh.get_bound_axes(axis_name),
+            [leaves[index] for index in indices],
         )
+        for index, result in zip(indices, results, strict=True):
+            leaves[index] = result
+        return jax.tree.unflatten(structure, leaves)
 
     return optax.stateless(update_fn)
