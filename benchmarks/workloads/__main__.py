@@ -98,6 +98,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="FILE",
         help="also draw the final validation loss against wall time",
     )
+    add(
+        "--curves",
+        action="store_true",
+        help="also train for 1/2, 1/4 and 1/8 of the reference length, for --plot",
+    )
     add("--hardware", help="whose step times --plot uses; if unset, this machine's")
     arguments = parser.parse_args(argv)
     if set(arguments.workloads) <= set(arguments.exclude):
@@ -140,6 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         output_directory=arguments.output_directory,
         is_vectorized=arguments.vectorize,
         deadline=time.time() + arguments.timeout,
+        has_curves=arguments.curves,
     )
     tasks = [
         Task(settings, workload, method)

@@ -55,7 +55,9 @@ def collect_result(task: Task) -> Result:
 def select_seed_count(task: Task) -> Task:
     """Returns `task` with the most seeds, up to its own, that have a target."""
     for seed_count in range(task.settings.seed_count, 0, -1):
-        settings = dataclasses.replace(task.settings, seed_count=seed_count)
+        settings = dataclasses.replace(
+            task.settings, seed_count=seed_count, has_curves=False
+        )
         if is_complete(Task(settings, task.workload, REFERENCE_METHOD)):
             return dataclasses.replace(task, settings=settings)
     return task

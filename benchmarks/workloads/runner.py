@@ -24,7 +24,7 @@ def run_task(task: Task, target_lock: contextlib.AbstractContextManager) -> None
         search.find_reference_run()
         with target_lock:
             pass
-        search.find_shortest_run()
+        search.run_all()
 
 
 def run_tasks(tasks: list[Task], job_count: int, deadline: float) -> list[Task]:

@@ -13,6 +13,7 @@ LossFunction = Callable[[int | None, int], float]
 LENGTHS_PER_DOUBLING = 4
 MIN_LENGTH_EXPONENT = -4
 MAX_LENGTH_EXPONENT = 1
+CURVE_LENGTH_FRACTIONS = (1 / 2, 1 / 4, 1 / 8)
 
 
 class Run(NamedTuple):
@@ -40,6 +41,15 @@ def tune_rate(compute_loss: LossFunction, exponent: int | None, length: int) -> 
             lambda candidate: compute_loss(candidate, length), exponent, margin=1
         )
     return Run(exponent, length, compute_loss(exponent, length))
+
+
+def tune_curve(compute_loss: LossFunction, reference: Run) -> list[Run]:
+    """Returns `reference`, and the best run at each of `CURVE_LENGTH_FRACTIONS`."""
+    runs = [reference]
+    for fraction in CURVE_LENGTH_FRACTIONS:
+        length = math.ceil(fraction * reference.step_count)
+        runs.append(tune_rate(compute_loss, runs[-1].rate_exponent, length))
+    return runs
 
 
 def find_shortest_run(

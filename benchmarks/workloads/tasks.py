@@ -31,6 +31,7 @@ class Settings:
         is_vectorized: Whether seeds run under `jax.vmap`; None means on accelerators,
             except at the large size.
         deadline: The value of `time.time()` after which no run starts.
+        has_curves: Whether a task includes the shorter runs that fill the plot.
     """
 
     size: str
@@ -39,6 +40,7 @@ class Settings:
     output_directory: Path
     is_vectorized: bool | None
     deadline: float
+    has_curves: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +105,12 @@ class TaskSearch:
         target = TaskSearch(reference_task, is_read_only=True).find_reference_run().loss
         return search.find_shortest_run(self._compute_loss, run, target)
 
+    def run_all(self) -> None:
+        """Runs every search of the task."""
+        self.find_shortest_run()
+        if self._task.settings.has_curves:
+            search.tune_curve(self._compute_loss, self.find_reference_run())
+
     @functools.cached_property
     def _trainer(self) -> Trainer:
         settings = self._task.settings
@@ -144,7 +152,7 @@ class TaskSearch:
 
 def is_complete(task: Task) -> bool:
     try:
-        TaskSearch(task, is_read_only=True).find_shortest_run()
+        TaskSearch(task, is_read_only=True).run_all()
     except MissingRunError:
         return False
     return True

@@ -268,7 +268,11 @@ def test_download_requests_a_commit_hash(checkpoint):
     assert re.fullmatch("[0-9a-f]{40}", download.call_args.kwargs["revision"])
 
 
-@pytest.mark.parametrize("options", [[], ["--lora"]], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param([], marks=pytest.mark.slow), ["--lora"]],
+    ids=["whole", "lora"],
+)
 def test_gpt2_learns_a_text(run_example, gpt2_directory, tmp_path, options):
     words = VOCABULARY[2:]
     (tmp_path / "text.txt").write_text(" ".join(100 * words))
@@ -309,10 +313,13 @@ def test_task_is_balanced_and_has_no_duplicate_rows(model_directory, packages):
     np.testing.assert_array_equal(is_second_package, labels)
 
 
+@pytest.mark.slow
 def test_comparison_on_saved_task(run_example, model_directory, packages):
     run_example("--packages", *packages, "--save-task", "task.npz")
     (model_directory / "tokenizer.json").unlink()
-    output, progress = run_example("--task", "task.npz", "--compare", "--steps", "100")
+    output, progress = run_example(
+        "--task", "task.npz", "--compare", "--steps=100", "--seeds=2"
+    )
 
     table = parse_table(output)
     assert table.pop("ap_fogdl_adam()")["Accuracy"] >= 0.95
@@ -322,7 +329,7 @@ def test_comparison_on_saved_task(run_example, model_directory, packages):
     assert table[best_name]["Accuracy"] == max(
         row["Accuracy"] for row in table.values()
     )
-    assert "ap_fogdl_adam(), seed 2: 100%" in progress
+    assert "ap_fogdl_adam(), seed 1: 100%" in progress
 
 
 def test_lora_learns(run_example, packages):

@@ -38,6 +38,7 @@ def test_quick_size_trains_times_reports_and_resumes(tmp_path, capsys, monkeypat
         f"--output-directory={tmp_path}",
         "--workloads=skip_gram",
         "--vectorize",
+        "--curves",
         "--methods",
         "ap_fogdl_adam",
     ]
@@ -52,6 +53,7 @@ def test_quick_size_trains_times_reports_and_resumes(tmp_path, capsys, monkeypat
     results = document["workloads"]["skip_gram"]["methods"]
     assert list(results) == ["adamw", "ap_fogdl_adam"]
     assert all(result["seconds_per_step"] for result in results.values())
+    assert all(set(run["losses"]) >= {"2", "4", "8"} for run in results.values())
     assert matplotlib.image.imread(tmp_path / "quick.png").std() > 0
 
     # The target is the lowest mean over three distinct seeds, inside the grid.
