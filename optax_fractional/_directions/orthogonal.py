@@ -57,7 +57,7 @@ def scale_by_orthogonalization(
     ns_dtype: DTypeLike | None = None,
     axis_name: Any = None,
     param_specs: Any = None,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Equalizes the singular values of each matrix, and keeps its norm.
 
     With the singular value decomposition G = U·S·Vᴴ of each slice of a stack,
@@ -130,4 +130,4 @@ def scale_by_orthogonalization(
             leaves[index] = result
         return jax.tree.unflatten(structure, leaves)
 
-    return optax.stateless(update_fn)
+    return optax.with_extra_args_support(optax.stateless(update_fn))

@@ -58,10 +58,12 @@ def _is_weight(leaf: Leaf) -> bool:
 
 def _is_vector(leaf: Leaf) -> bool:
     """Whether the name says that the leaf acts elementwise."""
+    if "kernel" in leaf.words:
+        return False
     if leaf.bias is not None and leaf.bias.shape == leaf.shape:
         return True
     words = [word for word in leaf.layer_words if not word.isdecimal()]
-    if "kernel" not in leaf.words and has_word(words[-1:], NORM_PATTERN):
+    if has_word(words[-1:], NORM_PATTERN):
         return True
     return has_word(leaf.words, VECTOR_PATTERN) and not _is_weight(leaf)
 
