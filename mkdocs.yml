@@ -20,6 +20,7 @@ nav:
   - choosing.md
   - recipes.md
   - fine_tuning.md
+  - layouts.md
   - orders.md
   - variants.md
   - method.md
