@@ -46,7 +46,8 @@ def _orthogonalize_leaves(
     leaves: list[jax.Array],
 ) -> list[jax.Array]:
     function = functools.partial(distribution.orthogonalize_shards, iteration, layouts)
-    results = partitioning.map_shards(function, specs, axes, list(map(widen, leaves)))
+    arrays = list(map(widen, leaves))
+    results = partitioning.map_shards(function, list(specs), axes, arrays)
     return [x.astype(leaf.dtype) for x, leaf in zip(results, leaves, strict=True)]
 
 

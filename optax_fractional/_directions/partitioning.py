@@ -41,7 +41,7 @@ def _map_explicit_axes(
         axes = tuple(axis for axis in mesh.explicit_axes if axis in bound_axes)
         return function(merged_specs, manual_axes + axes, shards)
 
-    options = {}
+    options: dict[str, Any] = {}
     if mesh.explicit_axes != mesh.axis_names:
         names = {x for spec in specs for entry in spec for x in convert_to_axes(entry)}
         if not names:
@@ -62,6 +62,10 @@ def _map_automatic_axes(function: ShardFunction, arrays: Arrays) -> Arrays:
         return function([((),) * array.ndim for array in arrays], (), list(arrays))
 
     def partition(mesh: jax.sharding.Mesh, shapes: Sequence[Any], _: Any) -> tuple:
+        if mesh.empty:  # No argument or constraint of the program names the mesh.
+            replicated = [shape.sharding for shape in shapes]
+            if all(sharding.is_fully_replicated for sharding in replicated):
+                return mesh, call_whole, replicated, tuple(replicated)
         shardings: list[NamedSharding] = []
         specs = []
         for shape in shapes:
@@ -109,8 +113,8 @@ def map_shards(
     arrays: Arrays,
 ) -> Arrays:
     """Calls `function` on the shards of `arrays`, and keeps their shardings."""
-    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
-    mesh = max(meshes, key=lambda mesh: mesh.size)
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    mesh = max(*meshes, jax.sharding.get_abstract_mesh(), key=lambda mesh: mesh.size)
     if mesh.size > 1 and mesh.explicit_axes:
         return _map_explicit_axes(function, mesh, manual_specs, manual_axes, arrays)
     if mesh.size > 1 and not mesh.manual_axes and not manual_axes:

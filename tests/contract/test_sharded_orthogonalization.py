@@ -157,6 +157,18 @@ def test_shard_map_over_part_of_the_mesh_matches_one_device(other_type):
     assert_matches_one_device("blocks", result)
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_host_arrays_use_the_current_mesh(axis_type):
+    grads = sample_grads("replicated")
+    with jax.set_mesh(jax.make_mesh((4, 2), AXES, (axis_type,) * 2)):
+        result = jax.jit(orthogonalize)(grads)
+        program = jax.jit(orthogonalize, in_shardings=jax.P()).lower(grads).compile()
+    assert_matches_one_device("replicated", result)
+    assert_matches_one_device("replicated", program(grads))
+    total = traffic.count_matmul_flops(compile_program("replicated")[0])
+    assert traffic.count_matmul_flops(program) == total / 8
+
+
 def test_pmap_matches_one_device():
     shards = {
         k: x.reshape(8, -1, x.shape[1]) for k, x in sample_grads("blocks").items()
