@@ -15,7 +15,7 @@ from optax_fractional._directions.adam import ScaleByApFogdlAdamState
 from optax_fractional._directions.orthogonal import scale_by_orthogonalization
 from optax_fractional._layouts import LeafLayout, get_leaf_layouts
 from optax_fractional._migration import migrate_state
-from optax_fractional._rates.bound import LeafDiagnostics
+from optax_fractional._rates.diagnostics import LeafDiagnostics
 from optax_fractional._transforms.certified import ScaleByCertifiedState
 from optax_fractional._transforms.fractional import (
     ScaleByFractionalState,

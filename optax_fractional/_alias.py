@@ -5,6 +5,7 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from optax_fractional import _constants
 from optax_fractional._derivatives import (
     ADAPTIVE_RATE_ALPHA,
     DELTA,
@@ -17,8 +18,8 @@ from optax_fractional._derivatives import (
 )
 from optax_fractional._directions.adam import scale_by_adam_with_memory
 from optax_fractional._directions.orthogonal import scale_by_orthogonalization
-from optax_fractional._rates.leaf_rate import LeafRateConfig
-from optax_fractional._rates.secant_rate import SecantRateConfig
+from optax_fractional._directions.second_moment import FactoredMoment, FullMoment
+from optax_fractional._reductions import Placement
 from optax_fractional._transforms import chaining
 from optax_fractional._transforms.certified import scale_by_certified_rate
 from optax_fractional._transforms.common import Mask
@@ -33,26 +34,33 @@ def _get_delta(delta: ArrayLike | None, derivative: DerivativeName) -> ArrayLike
     return default if delta is None else delta
 
 
+def _make_placement(axis_name: Any, param_specs: Any) -> Placement:
+    """Without `param_specs`, `axis_name` may split any dimension of a stack."""
+    has_slices = axis_name is None or param_specs is not None
+    return Placement(axis_name, param_specs, has_slices=has_slices)
+
+
 def ap_fogdl(
     *,
     learning_rate: optax.ScalarOrSchedule = 1.0,
     alpha: Order = ADAPTIVE_RATE_ALPHA,
     delta: ArrayLike | None = None,
     terminal: Terminal = None,
-    amplification: ArrayLike = 1.9,
+    amplification: ArrayLike = _constants.AMPLIFICATION,
     derivative: DerivativeName = "caputo",
     f_min: ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     axis_name: Any = None,
+    param_specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Fractional-order gradient descent that finds its own rate (AP-FOGDL).
 
         θ_{t+1} = θ_t − η_t · d_t,   d_t = g_t · (|θ_t − c| + δ)^(1−α) / Γ(2−α)
 
-    η_t is one scalar for the whole tree: a Barzilai–Borwein rate, clipped to an
-    interval that narrows to a bound on the step as the gradient's noise rises. Read it
-    with `optax.tree.get(state, "adaptive_rate")`.
+    η_t is one scalar for the whole tree: a Barzilai–Borwein rate while the gradient is
+    exact, and under noise a bound on the step relative to the weights. Read it with
+    `optax.tree.get(state, "adaptive_rate")`.
 
     Args:
         learning_rate: A multiplier or schedule on the step. Keep its peak at 1.
@@ -63,7 +71,7 @@ def ap_fogdl(
             default is 1e-4, or 1 for Riemann–Liouville.
         terminal: The lower terminal c: `None` for the previous iterate, a number, or a
             tree like the parameters (or a prefix of it).
-        amplification: The factor γ, in [1, 2), on the lower end of the interval.
+        amplification: The factor γ, in [1, 2), on the bound.
         derivative: `"caputo"`, or `"riemann_liouville"`, which needs the loss:
             `update(grads, state, params, value=loss)`.
         f_min: A lower bound on the loss, for Riemann–Liouville.
@@ -73,6 +81,8 @@ def ap_fogdl(
             one, that is true where weights decay.
         axis_name: Inside `shard_map` or `pmap`, the axes that parameters are split
             over. Omit it if all parameters are replicated.
+        param_specs: With `axis_name`, the `PartitionSpec`s by which the parameters are
+            split. Without them, the layers of a stack share their statistics.
 
     Returns:
         An optimizer whose `update` needs `params`.
@@ -96,11 +106,12 @@ def ap_fogdl(
         The rate and the Riemann–Liouville rule are this library's own.
     """
     return scale_by_scalar_rate(
-        SecantRateConfig(),
+        _constants.SCALAR_BOUND,
+        _constants.SECANT,
         Derivative(derivative, alpha, _get_delta(delta, derivative), f_min, terminal),
+        _make_placement(axis_name, param_specs),
         sign=-1,
         amplification=amplification,
-        axis_name=axis_name,
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
@@ -112,10 +123,11 @@ def scale_by_ap_fogdl(
     alpha: Order = ADAPTIVE_RATE_ALPHA,
     delta: ArrayLike | None = None,
     terminal: Terminal = None,
-    amplification: ArrayLike = 1.9,
+    amplification: ArrayLike = _constants.AMPLIFICATION,
     derivative: DerivativeName = "caputo",
     f_min: ArrayLike = 0.0,
     axis_name: Any = None,
+    param_specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Turns gradients into the fractional direction d times the estimated rate η.
 
@@ -129,6 +141,7 @@ def scale_by_ap_fogdl(
         derivative: As in `ap_fogdl`.
         f_min: As in `ap_fogdl`.
         axis_name: As in `ap_fogdl`.
+        param_specs: As in `ap_fogdl`.
 
     Returns:
         A transform that emits +η·d. Its `update` needs `params`.
@@ -146,11 +159,12 @@ def scale_by_ap_fogdl(
         True
     """
     return scale_by_scalar_rate(
-        SecantRateConfig(),
+        _constants.SCALAR_BOUND,
+        _constants.SECANT,
         Derivative(derivative, alpha, _get_delta(delta, derivative), f_min, terminal),
+        _make_placement(axis_name, param_specs),
         sign=1,
         amplification=amplification,
-        axis_name=axis_name,
     )
 
 
@@ -164,6 +178,7 @@ def wrap_with_ap_fogdl(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     axis_name: Any = None,
+    param_specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optimizer with no learning rate from any direction u.
 
@@ -185,6 +200,7 @@ def wrap_with_ap_fogdl(
             this number times the relative bound on the step. It may be a schedule.
         weight_decay_mask: As in `ap_fogdl`.
         axis_name: As in `ap_fogdl`.
+        param_specs: As in `ap_fogdl`.
 
     Returns:
         An optimizer whose `update` needs `params`.
@@ -201,13 +217,13 @@ def wrap_with_ap_fogdl(
         True
     """
     return wrap_with_leaf_rate(
-        LeafRateConfig(),
+        _constants.WRAPPER_BOUND,
         direction,
         Derivative("caputo", alpha, delta, terminal=terminal),
+        _make_placement(axis_name, param_specs),
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axis_name=axis_name,
     )
 
 
@@ -217,15 +233,17 @@ def ap_fogdl_adam(
     alpha: Order = ADAPTIVE_RATE_ALPHA,
     delta: ArrayLike = DELTA,
     terminal: Terminal = None,
-    b1: ArrayLike = 0.85,
-    b2: ArrayLike = 0.99,
+    b1: ArrayLike = 0.6,
+    b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-7,
     nesterov: bool = True,
     mu_dtype: DTypeLike | None = None,
-    memory_weight: ArrayLike = 2.0,
+    memory_weight: ArrayLike = 3.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    diffusion_decay: ArrayLike = 2.0,
     axis_name: Any = None,
+    param_specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`wrap_with_ap_fogdl` on Adam's direction, to which a long memory is added.
 
@@ -246,7 +264,11 @@ def ap_fogdl_adam(
         memory_weight: The weight of the memory. 0 also removes its buffer.
         weight_decay: As in `wrap_with_ap_fogdl`.
         weight_decay_mask: As in `wrap_with_ap_fogdl`.
+        diffusion_decay: Each step shrinks an element of a matrix by this number times
+            the square of its relative step, which offsets part of the growth that noise
+            causes. It vanishes with the steps, and obeys `weight_decay_mask`.
         axis_name: As in `wrap_with_ap_fogdl`.
+        param_specs: As in `wrap_with_ap_fogdl`.
 
     Returns:
         An optimizer whose `update` needs `params`.
@@ -263,6 +285,8 @@ def ap_fogdl_adam(
         True
     """
     direction = scale_by_adam_with_memory(
+        _constants.ADAM_DIRECTION,
+        FullMoment(),
         b1=b1,
         b2=b2,
         eps=eps,
@@ -271,13 +295,14 @@ def ap_fogdl_adam(
         memory_weight=memory_weight,
     )
     return wrap_with_leaf_rate(
-        LeafRateConfig(is_direction_normalized=True),
+        _constants.ADAM_BOUND,
         direction,
         Derivative("caputo", alpha, delta, terminal=terminal),
+        _make_placement(axis_name, param_specs),
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axis_name=axis_name,
+        diffusion_decay=diffusion_decay,
     )
 
 
@@ -287,12 +312,12 @@ def ap_fogdl_muon(
     alpha: Order = ADAPTIVE_RATE_ALPHA,
     delta: ArrayLike = DELTA,
     terminal: Terminal = None,
-    b1: ArrayLike = 0.85,
+    b1: ArrayLike = 0.92,
     b2: ArrayLike = 0.99,
     eps: ArrayLike = 1e-7,
     nesterov: bool = True,
     mu_dtype: DTypeLike | None = None,
-    memory_weight: ArrayLike = 0.5,
+    memory_weight: ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     diffusion_decay: ArrayLike = 2.0,
@@ -302,8 +327,9 @@ def ap_fogdl_muon(
 ) -> optax.GradientTransformationExtraArgs:
     """`ap_fogdl_adam` with each matrix of its direction orthogonalized, as in Muon.
 
-    Adam's denominator comes first, so embeddings and heads need no labels. Vectors,
-    and tables with a side above 8,192 and 8 times the other, keep Adam's direction.
+    Adam's denominator comes first, so embeddings and heads need no labels. It is
+    factored into rows and columns, so the state is twice the parameters.
+    `get_leaf_layouts` shows which leaves are matrices, and along which axes.
 
     Args:
         learning_rate: As in `ap_fogdl_adam`.
@@ -318,14 +344,9 @@ def ap_fogdl_muon(
         memory_weight: As in `ap_fogdl_adam`.
         weight_decay: As in `ap_fogdl_adam`.
         weight_decay_mask: As in `ap_fogdl_adam`.
-        diffusion_decay: Each step shrinks a matrix by this number times the square of
-            its relative step, which offsets part of the growth that noise causes. It
-            vanishes as the run converges, and obeys `weight_decay_mask`.
-        weight_dimension_numbers: A tree (or prefix) of
-            `optax.contrib.MuonDimensionNumbers`, with `None` for leaves that keep
-            Adam's direction, or a function from the parameters to such a tree. The
-            default recognizes Flax's dense, convolution and attention kernels, also
-            in stacks made by `scan`.
+        diffusion_decay: As in `ap_fogdl_adam`.
+        weight_dimension_numbers: Overrides of what each leaf is, as in
+            `get_leaf_layouts`.
         axis_name: As in `ap_fogdl`.
         param_specs: With `axis_name`, the `PartitionSpec`s by which the parameters are
             split. The default assumes that only first dimensions are split.
@@ -344,8 +365,11 @@ def ap_fogdl_muon(
         >>> bool(jnp.abs(params).max() < 0.01)
         True
     """
+    placement = Placement(axis_name, param_specs, weight_dimension_numbers, True)
     direction = optax.chain(
         scale_by_adam_with_memory(
+            _constants.ADAM_DIRECTION,
+            FactoredMoment(placement),
             b1=b1,
             b2=b2,
             eps=eps,
@@ -360,13 +384,13 @@ def ap_fogdl_muon(
         ),
     )
     return wrap_with_leaf_rate(
-        LeafRateConfig(exactness_weight=30.0, is_direction_normalized=True),
+        _constants.MUON_BOUND,
         direction,
         Derivative("caputo", alpha, delta, terminal=terminal),
+        placement,
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axis_name=axis_name,
         diffusion_decay=diffusion_decay,
     )
 

@@ -56,7 +56,11 @@ class Derivative:
             raise ValueError(
                 f"Got derivative={self.name!r}. Pass 'caputo' or 'riemann_liouville'."
             )
-        for path, order in jax.tree.leaves_with_path(self.alpha, _trees.is_none):
+        # Training changes an NNX variable in place, so its value is read once.
+        object.__setattr__(self, "terminal", _trees.unbox_variables(self.terminal))
+        if self.alpha is None:
+            check_order("alpha", None)
+        for path, order in jax.tree.leaves_with_path(self.alpha):
             name = f"alpha{jax.tree_util.keystr(path)}"
             check_order(name + "(0)" * callable(order), _get_initial_order(order))
         for path, terminal in jax.tree.leaves_with_path(self.terminal):
@@ -92,12 +96,15 @@ class Derivative:
         paths, structure = jax.tree.flatten_with_path(params)
 
         @functools.cache
-        def evaluate_scalars(index: int, dtype: Any) -> tuple[jax.Array, ...]:
-            """Returns α, log Γ(2−α) and δ, computed once for all leaves."""
+        def evaluate_scalars(index: int, dtype: Any) -> tuple[Any, ...]:
+            """Returns α, log Γ(2−α), δ and f − f_min, once for all leaves."""
             alpha = evaluate_schedule(orders[index], step_count, dtype)
             delta = cast_to_real(self.delta, dtype)
             delta = jnp.where(delta <= 0, _MIN_FLOAT16_DELTA, delta)
-            return alpha, jax.lax.lgamma(2 - alpha), delta
+            gap = None
+            if self.name == "riemann_liouville":
+                gap = cast_to_real(value, dtype) - cast_to_real(self.f_min, dtype)
+            return alpha, jax.lax.lgamma(2 - alpha), delta, gap
 
         orders, order_structure = jax.tree.flatten(self.alpha)
         order_indices = jax.tree.unflatten(order_structure, range(len(orders)))
@@ -110,31 +117,45 @@ class Derivative:
             _trees.broadcast_prefix("terminal", self.terminal, params),
             strict=True,
         ):
+            if order_index is None:
+                name = f"alpha{jax.tree_util.keystr(path)}"
+                raise ValueError(f"Got {name}=None for an array. Pass its order.")
             if jnp.ndim(terminal if terminal is not None else 0):
                 _validation.check_shape("terminal", path, terminal, param)
             offset = (
                 step if terminal is None else param - jnp.asarray(terminal, step.dtype)
             )
-            alpha, log_gamma, delta = evaluate_scalars(order_index, param.real.dtype)
-            distance = jnp.abs(offset) + delta
-            # On a CPU, exp and log are faster than a power.
-            metric = jnp.exp((1 - alpha) * jnp.log(distance) - log_gamma)
-            if terminal is not None:
-                sensitivities.append((1 - alpha) * jnp.abs(grad))
-            if self.name == "riemann_liouville":
-                gap = cast_to_real(value, alpha.dtype) - cast_to_real(
-                    self.f_min, alpha.dtype
-                )
-                # h^(−α) / Γ(1−α) = P·(1−α)/h, which has no pole at α = 1.
-                slope = (1 - alpha) * jnp.maximum(gap, 0) / distance
-                grad = alpha * grad + slope * jnp.sign(grad)
-            directions.append(metric * grad)
+            scalars = evaluate_scalars(order_index, param.real.dtype)
+            direction, metric = _compute_direction(grad, offset, *scalars)
+            directions.append(direction)
             metrics.append(metric)
+            if terminal is not None:
+                sensitivities.append((1 - scalars[0]) * jnp.abs(grad))
         return (
             jax.tree.unflatten(structure, directions),
             jax.tree.unflatten(structure, metrics),
             sensitivities,
         )
+
+
+@jax.jit
+def _compute_direction(
+    grad: jax.Array,
+    offset: jax.Array,
+    alpha: jax.Array,
+    log_gamma: jax.Array,
+    delta: jax.Array,
+    gap: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns d and P for one leaf. `gap` is None for the Caputo derivative."""
+    distance = jnp.abs(offset) + delta
+    # On a CPU, exp and log are faster than a power.
+    metric = jnp.exp((1 - alpha) * jnp.log(distance) - log_gamma)
+    if gap is not None:
+        # h^(−α) / Γ(1−α) = P·(1−α)/h, which has no pole at α = 1.
+        slope = (1 - alpha) * jnp.maximum(gap, 0) / distance
+        grad = alpha * grad + slope * jnp.sign(grad)
+    return metric * grad, metric
 
 
 def _get_initial_order(order: Any) -> Any:

@@ -30,6 +30,11 @@ def widen_hyperparameter(x: Any) -> Any:
     return widen(jnp.real(x)) if isinstance(x, jax.Array) else float(x)
 
 
+def is_constant_zero(value: Any) -> bool:
+    """Returns whether an option is off for good, which an injected array is not."""
+    return not (callable(value) or isinstance(value, jax.Array)) and value == 0
+
+
 def evaluate_schedule(value: Any, step_count: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """Returns a number, or a schedule's value at `step_count`, as a real array."""
     return cast_to_real(value(step_count) if callable(value) else value, dtype)
@@ -59,9 +64,10 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
-def compute_cosine(
-    dot: jax.Array, x_square: jax.Array, y_square: jax.Array
-) -> jax.Array:
-    """Returns cos(x, y), or 0 if a vector is zero or its square has overflowed."""
-    cosine = safe_divide(dot, safe_sqrt(x_square) * safe_sqrt(y_square))
-    return jnp.where(jnp.isfinite(cosine), cosine, 0)
+def compute_averaging_weight(horizon_ratio: ArrayLike, count: jax.Array) -> jax.Array:
+    """Returns the weight of value number `count` + 1 in a running mean.
+
+    It starts at 1, so the mean has no bias, and early values fade as a high power of
+    the count, so a huge first value is soon forgotten.
+    """
+    return horizon_ratio / (horizon_ratio + count)

@@ -15,6 +15,30 @@ def is_none(node: Any) -> bool:
     return node is None
 
 
+def format_path(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def unbox_variables(tree: Any) -> Any:
+    """Replaces each NNX variable by its present value.
+
+    `nnx.Optimizer` passes bare arrays to Optax, while `nnx.state` returns variables.
+    """
+
+    def is_variable(node: Any) -> bool:
+        return hasattr(node, "get_value")
+
+    return jax.tree.map(
+        lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable
+    )
+
+
+def evaluate_option(option: Any, params: optax.Params) -> Any:
+    """Calls a function of the parameters, but not an Equinox module of options."""
+    is_function = callable(option) and type(option) is not type(params)
+    return option(params) if is_function else option
+
+
 def copy_params(params: optax.Params) -> optax.Params:
     """Returns `params` in new buffers, with zeros for leaves that are only shapes."""
     _validation.check_leaf_dtypes("params", params)
@@ -36,6 +60,7 @@ def broadcast_prefix(
     name: str, prefix: Any, params: Any, is_leaf: Callable[[Any], bool] = is_none
 ) -> list[Any]:
     """Returns the leaf of `prefix` that applies to each leaf of `params`."""
+    prefix, params = unbox_variables(prefix), unbox_variables(params)
     leaves, structure = jax.tree.flatten(prefix, is_leaf)
     try:
         indices = jax.tree.broadcast(

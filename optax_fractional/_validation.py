@@ -94,3 +94,22 @@ def check_shape(name: str, path: jax.tree_util.KeyPath, leaf: Any, param: Any) -
             f"{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}, but the "
             f"parameter has shape {jnp.shape(param)}."
         ) from None
+
+
+def check_inexact_dtype(name: str, dtype: Any) -> None:
+    try:
+        is_valid = dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.inexact)
+    except TypeError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError(
+            f"Got {name}={dtype!r}. Pass a floating-point dtype, such as jnp.bfloat16."
+        )
+
+
+def check_flag(name: str, value: Any) -> None:
+    is_number = isinstance(
+        value, int | float | np.number | np.bool_ | np.ndarray | jax.Array
+    )
+    if not is_number or jnp.ndim(value) != 0:
+        raise ValueError(f"Got {name}={value!r}. Pass True or False for each leaf.")

@@ -1,25 +1,38 @@
-"""Adam's direction, with a long memory and with horizons that grow with the run."""
+"""Adam's direction, with a slow mean and with horizons that grow with the run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_fractional import _trees, _validation
+from optax_fractional import _validation
+from optax_fractional._directions.second_moment import SecondMoment
 from optax_fractional._numerics import (
     cast_to_real,
     clip_modulus,
+    compute_averaging_weight,
     get_statistics_dtype,
+    is_constant_zero,
     safe_divide,
     safe_sqrt,
 )
-from optax_fractional._rates.bound import BoundConfig, compute_averaging_weight
 
-# Caps the memory's horizon at 200 steps, so that it can follow a change of the data.
-MEMORY_DECAY = 0.995
-MAX_MEMORY_RATIO = 3.0
+
+class AdamConfig(NamedTuple):
+    """The constants of the direction that are no arguments of the optimizers.
+
+    Attributes:
+        moment_horizon_ratio: A mean at step t spans at most about t / this steps.
+        slow_decay: The decay of the slow mean, which can follow a change of the data.
+        max_slow_ratio: The limit of the slow mean over |mu|, so that it cannot carry a
+            weight on across a plateau.
+    """
+
+    moment_horizon_ratio: float = 8.0
+    slow_decay: float = 0.995
+    max_slow_ratio: float = 1.5
 
 
 class ScaleByApFogdlAdamState(NamedTuple):
@@ -28,21 +41,48 @@ class ScaleByApFogdlAdamState(NamedTuple):
     Attributes:
         moment_count: The number of gradients in the running means.
         mu: The running mean of the gradients.
-        nu: The running mean of their squares.
+        nu: The running mean of their squares. `ap_fogdl_muon` keeps only the sums of
+            each matrix's rows and columns, in one vector for all leaves.
         memory: A slower running mean of the gradients, or `None` at a weight of 0.
     """
 
     moment_count: jax.Array
     mu: optax.Updates
-    nu: optax.Updates
+    nu: Any
     memory: optax.Updates | None
 
 
-def _clip_memory(memory: jax.Array, mu: jax.Array) -> jax.Array:
-    return clip_modulus(memory, MAX_MEMORY_RATIO * jnp.abs(mu))
+class _Coefficients(NamedTuple):
+    mu_weight: jax.Array
+    slow_weight: jax.Array
+    memory_weight: jax.Array
+    max_slow_ratio: float
+    eps: jax.Array
+
+
+@jax.jit(static_argnames="nesterov")
+def _update_leaf(
+    coefficients: _Coefficients,
+    nesterov: bool,
+    grad: jax.Array,
+    mu: jax.Array,
+    mean_square: jax.Array,
+    slow_mu: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Returns the direction, `mu` and the slow mean."""
+    mu_weight, slow_weight, memory_weight, max_slow_ratio, eps = coefficients
+    mu = (1 - mu_weight) * mu + mu_weight * grad
+    mean = (1 - mu_weight) * mu + mu_weight * grad if nesterov else mu
+    if slow_mu is not None:
+        slow_mu = (1 - slow_weight) * slow_mu + slow_weight * grad
+        mean += memory_weight * clip_modulus(slow_mu, max_slow_ratio * jnp.abs(mu))
+    direction = safe_divide(mean, safe_sqrt(mean_square) + eps)
+    return direction.astype(grad.dtype), mu, slow_mu
 
 
 def scale_by_adam_with_memory(
+    config: AdamConfig,
+    second_moment: SecondMoment,
     *,
     b1: ArrayLike,
     b2: ArrayLike,
@@ -53,7 +93,6 @@ def scale_by_adam_with_memory(
 ) -> optax.GradientTransformation:
     """Emits (mu + `memory_weight`·memory) / (√nu + `eps`).
 
-    The memory is clipped to 3·|mu|, so it cannot carry a weight on across a plateau.
     At step t each decay is at most t / (t + 8). That replaces Adam's bias correction,
     under which the gradients of a steep start would shorten thousands of steps.
     """
@@ -61,13 +100,14 @@ def scale_by_adam_with_memory(
     _validation.check_decay("b2", b2)
     _validation.check_non_negative("eps", eps)
     _validation.check_non_negative("memory_weight", memory_weight)
-    has_memory = isinstance(memory_weight, jax.Array) or memory_weight != 0
+    _validation.check_inexact_dtype("mu_dtype", mu_dtype)
+    has_memory = not is_constant_zero(memory_weight)
 
     def init_fn(params: optax.Params) -> ScaleByApFogdlAdamState:
         return ScaleByApFogdlAdamState(
             moment_count=jnp.zeros((), jnp.int32),
             mu=optax.tree.zeros_like(params, dtype=mu_dtype),
-            nu=optax.tree.zeros_like(optax.tree.real(params)),
+            nu=second_moment.init(params),
             memory=optax.tree.zeros_like(params) if has_memory else None,
         )
 
@@ -78,34 +118,35 @@ def scale_by_adam_with_memory(
     ) -> tuple[optax.Updates, ScaleByApFogdlAdamState]:
         del params
         dtype = get_statistics_dtype(updates)
-
-        def limit_decay(decay: ArrayLike) -> jax.Array:
-            count = jnp.asarray(state.moment_count, dtype)
-            min_weight = 1 - cast_to_real(decay, dtype)
-            return 1 - compute_averaging_weight(
-                BoundConfig.horizon_ratio, count, min_weight
-            )
-
-        mu_decay = limit_decay(b1)
-        mu = optax.tree.update_moment(updates, state.mu, mu_decay, 1)
-        nu = optax.tree.update_moment_per_elem_norm(
-            updates, state.nu, limit_decay(b2), 2
+        count = jnp.asarray(state.moment_count, dtype)
+        min_weight = compute_averaging_weight(config.moment_horizon_ratio, count)
+        mu_weight, nu_weight, slow_weight = (
+            jnp.maximum(1 - cast_to_real(decay, dtype), min_weight)
+            for decay in (b1, b2, config.slow_decay)
         )
-        mean = optax.tree.update_moment(updates, mu, mu_decay, 1) if nesterov else mu
-        memory = None
-        if has_memory:
-            memory_decay = limit_decay(MEMORY_DECAY)
-            memory = optax.tree.update_moment(updates, state.memory, memory_decay, 1)
-            clipped = jax.tree.map(_clip_memory, memory, mu)
-            mean = optax.tree.add_scale(
-                mean, cast_to_real(memory_weight, dtype), clipped
-            )
+        coefficients = _Coefficients(
+            mu_weight,
+            slow_weight,
+            cast_to_real(memory_weight, dtype),
+            config.max_slow_ratio,
+            cast_to_real(eps, dtype),
+        )
+        mean_squares, nu = second_moment.update(updates, state.nu, nu_weight)
 
-        def normalize_leaf(mean: jax.Array, square: jax.Array) -> jax.Array:
-            return safe_divide(mean, safe_sqrt(square) + cast_to_real(eps, dtype))
-
-        directions = _trees.cast_like(jax.tree.map(normalize_leaf, mean, nu), updates)
+        grads, structure = jax.tree.flatten(updates)
+        slow_mus = jax.tree.leaves(state.memory) or [None] * len(grads)
+        moments = jax.tree.leaves(state.mu), jax.tree.leaves(mean_squares), slow_mus
+        results = [
+            _update_leaf(coefficients, bool(nesterov), *leaves)
+            for leaves in zip(grads, *moments, strict=True)
+        ]
+        directions, mu, memory = (
+            structure.unflatten(result[index] for result in results)
+            for index in range(3)
+        )
         count = optax.safe_increment(state.moment_count)
-        return directions, ScaleByApFogdlAdamState(count, mu, nu, memory)
+        return directions, ScaleByApFogdlAdamState(
+            count, mu, nu, memory if has_memory else None
+        )
 
     return optax.GradientTransformation(init_fn, update_fn)

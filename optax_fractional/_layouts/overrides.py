@@ -22,21 +22,14 @@ def _is_override(node: Any) -> bool:
 
 
 def _list_names(params: optax.Params) -> list[str]:
-    """Returns each leaf's path, without the attribute of an NNX variable."""
-    nodes = jax.tree.leaves_with_path(params, lambda node: hasattr(node, "get_value"))
-    return [
-        jax.tree_util.keystr(path + inner_path[1:], simple=True, separator="/")
-        for path, node in nodes
-        for inner_path, _ in jax.tree.leaves_with_path(node)
-    ]
+    leaves = jax.tree.leaves_with_path(_trees.unbox_variables(params))
+    return [_trees.format_path(path) for path, _ in leaves]
 
 
 def _list_overrides(
     option: Any, params: optax.Params, layouts: list[LeafLayout]
 ) -> list[Any]:
-    # An Equinox module is callable, also where it is a tree of options.
-    if callable(option) and type(option) is not type(params):
-        option = option(params)
+    option = _trees.evaluate_option(option, params)
     if isinstance(option, dict) and all(map(_is_override, option.values())):
         names = _list_names(params)
         unknown = option.keys() - set(names)

@@ -1,264 +1,242 @@
-"""The bound on a step's relative size, which both rates share.
+"""The bound on a step's size relative to the weights' scale, which both rates share.
 
 `docs/method.md` has the equations. The functions are elementwise: the per-leaf rate
-passes vectors with one entry per leaf, and the scalar rate passes scalars.
+passes vectors with one entry per slice, and the scalar rate passes scalars.
 """
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.typing import ArrayLike
 
-from optax_fractional._numerics import safe_divide, safe_sqrt, widen
-from optax_fractional._reductions import LeafReducer
+from optax_fractional._numerics import (
+    clip_modulus,
+    compute_averaging_weight,
+    safe_divide,
+    safe_sqrt,
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class BoundConfig:
-    """The constants that both rates share.
+class BoundConfig(NamedTuple):
+    """The constants of the bound. `docs/ablations.md` varies each.
 
     Attributes:
-        min_scale: Lower bound on the scale of a leaf of size n, in units of n^(−1/4).
-        initial_gain: The gain at the first step, small enough for a pretrained model.
-        vote_step: The largest change of a logarithmic factor in one step.
-        vote_margin: Subtracted from each vote, so that noise does not raise the rate.
-        min_evidence: Lower bound on the sum of the votes.
-        overshoot_cosine: Damping starts below the negative of this mean cosine.
+        max_relative_step: The bound on step / scale, before any factor lowers it.
+        shape_scale: The least scale of n elements, in units of n^(−1/4).
+        magnitude_weight: An element's scale is at least this times its magnitude.
+        max_scale_factor: The limit of an element's scale over σ. From there on, even a
+            constant gradient makes it grow only linearly.
+        initial_warmup: The first warm-up factor, small enough for trained weights.
+        fresh_warmup: That of an untrained matrix whose RMS is σ.
+        max_fresh_dispersion: A matrix counts as untrained if the norms of its rows and
+            columns vary at most this much more than a Gaussian matrix's.
+        warmup_rate: The change of the warm-up's logarithm per unit of slope.
+        slope_margin: Subtracted from each slope, so that noise ends the warm-up.
+        min_slope_sum: Lower bound on the CUSUM statistic, so that it can recover.
+        damping_rate: The change of the damping's logarithm per unit of cosine.
+        overshoot_cosine: The damping falls while cos(−g, Δ) is below minus this.
+        max_amplification: A step that a later transform lengthens by more than this
+            factor counts as an overshoot, whatever the gradient.
+        min_amplified_step: Such a step does not count below this fraction of the bound.
+        radial_weight: The weight of the newest sign of ⟨θ, Δ⟩ in its running mean.
         decay_steps: The step count at which the bound starts to decay.
-        decay_power: The exponent of that decay.
-        horizon_ratio: A running mean at step t spans at most about t / this steps.
-        min_averaging_weight: The weight of the newest value in a late running mean.
-        max_growth: The largest ratio of one step's size to the running mean's. Its
-            square bounds what one outlier adds to a running mean or peak.
+        restart_rate: The fall of that count's logarithm per unit of a new slope.
+        takeover_ratio: A schedule that falls by a factor of e in this many times the
+            steps so far leaves 1/e of the annealing to the bound.
+        horizon_ratio: A running mean at step t spans about t / this steps.
         max_peak_ratio: The factor by which a shrinking direction can raise the rate.
+        peak_decay: The peak of the direction's size decays as t to minus this power.
+        clip_ratio: The limit of a gradient's elements, over √t times its RMS norm.
     """
 
-    min_scale: float = 0.45
-    initial_gain: float = 0.005
-    vote_step: float = 0.15
-    vote_margin: float = 0.25
-    min_evidence: float = -2.0
+    max_relative_step: float = 0.1
+    shape_scale: float = 0.45
+    magnitude_weight: float = 0.33
+    max_scale_factor: float = 1e6
+    initial_warmup: float = 0.03
+    fresh_warmup: float = 0.3
+    max_fresh_dispersion: float = 2.0
+    restart_rate: float = 1.0
+    warmup_rate: float = 0.15
+    slope_margin: float = 0.1
+    min_slope_sum: float = -2.0
+    damping_rate: float = 0.15
     overshoot_cosine: float = 0.2
+    max_amplification: float = 3.0
+    min_amplified_step: float = 0.1
+    radial_weight: float = 0.03
     decay_steps: float = 100.0
-    decay_power: float = 0.5
+    takeover_ratio: float = 8.0
     horizon_ratio: float = 8.0
-    min_averaging_weight: float = 0.03
-    max_growth: float = 2.0
     max_peak_ratio: float = 3.5
+    peak_decay: float = 0.0
+    clip_ratio: float = 10.0
 
 
 class BoundState(NamedTuple):
-    """The factors of the bound, and the statistics of the direction's size."""
-
-    log_gain: jax.Array
-    evidence: jax.Array  # The sum of the votes since it was last positive.
-    log_boost: jax.Array  # Only its positive part has an effect.
-    log_damping: jax.Array
-    mean_agreement: jax.Array
-    mean_radial_cosine: jax.Array
-    mean_size: jax.Array
-    peak_size: jax.Array
-    last_multiplier: jax.Array
-    peak_multiplier: jax.Array
-
-    @property
-    def boost(self) -> jax.Array:
-        return jnp.exp(jnp.maximum(self.log_boost, 0))
-
-    @property
-    def attenuation(self) -> jax.Array:
-        """The product of the gain and the damping."""
-        return jnp.exp(self.log_gain + self.log_damping)
-
-
-class LeafDiagnostics(NamedTuple):
-    """The last step of one leaf, before `learning_rate` and the weight decays.
-
-    A boosted per-leaf rate differs between elements. `rate` and `step_rms` are then
-    estimates, which give every element the leaf's RMS.
+    """The factors of the bound, and the running means that set them.
 
     Attributes:
-        rate: The rate η that multiplied the fractional direction.
-        step_rms: The root mean square of the step.
-        gain: The warm-up factor. It rises to 1 while gradients ask for longer steps.
-        boost: Above 1 while they still do at a gain of 1, as for a distant optimum.
-        damping: Below 1 while the steps oscillate.
+        sample_count: The number of steps in the running means.
+        decay_count: The number of steps that no schedule annealed.
+        mean_radial_sign: Near −1 while ‖θ‖ keeps falling.
+        slope_sum: The CUSUM statistic of the warm-up, since it was last positive.
     """
 
+    sample_count: jax.Array
+    decay_count: jax.Array
+    last_multiplier: jax.Array
+    last_update_norm: jax.Array
+    log_warmup: jax.Array
+    slope_sum: jax.Array
+    log_damping: jax.Array
+    mean_radial_sign: jax.Array
+    mean_slope_square: jax.Array
+    mean_grad_square: jax.Array
+    mean_direction_square: jax.Array
+    mean_direction_abs_sum: jax.Array
+    peak_size: jax.Array
+
+
+def init_bound(warmup: jax.Array) -> BoundState:
+    state = BoundState(*(jnp.zeros_like(warmup) for _ in BoundState._fields))
+    return state._replace(log_warmup=jnp.log(warmup))
+
+
+def compute_scale_factor(
+    config: BoundConfig, param: jax.Array, scale: jax.Array
+) -> jax.Array:
+    """Returns each element's scale over σ, which lets it reach a distant optimum."""
+    factor = config.magnitude_weight / scale * jnp.abs(param)
+    return jnp.clip(factor, 1, config.max_scale_factor)
+
+
+def compute_grad_limit(config: BoundConfig, state: BoundState) -> jax.Array:
+    """The limit grows with the run, so it biases no gradient that keeps recurring."""
+    limit = config.clip_ratio * safe_sqrt(state.sample_count * state.mean_grad_square)
+    return jnp.where(limit > 0, limit, jnp.finfo(limit.dtype).max)
+
+
+def clip_outliers(grad: jax.Array, limit: jax.Array) -> jax.Array:
+    """An infinite element becomes NaN, so that the update does not hide it."""
+    return clip_modulus(grad, limit) + 0 * grad
+
+
+def compute_decay(config: BoundConfig, state: BoundState) -> jax.Array:
+    return jax.lax.rsqrt(1 + state.decay_count / config.decay_steps)
+
+
+def compute_relative_step(config: BoundConfig, state: BoundState) -> jax.Array:
+    """Returns the bound on step / scale."""
+    factor = jnp.exp(state.log_warmup + state.log_damping)
+    return config.max_relative_step * factor * compute_decay(config, state)
+
+
+def _average(
+    config: BoundConfig, state: BoundState, mean: jax.Array, value: jax.Array
+) -> jax.Array:
+    weight = compute_averaging_weight(config.horizon_ratio, state.sample_count)
+    return (1 - weight) * mean + weight * value
+
+
+def compute_rate(
+    config: BoundConfig, state: BoundState, square: jax.Array, abs_sum: jax.Array
+) -> jax.Array:
+    """Returns η at a scale of 1, for a direction with the sums Σ|d|² and Σ|d|.
+
+    The peak lets the steps shrink with the direction once the data is fitted.
+    """
+    size = safe_divide(
+        _average(config, state, state.mean_direction_square, square),
+        _average(config, state, state.mean_direction_abs_sum, abs_sum),
+    )
+    size = jnp.maximum(size, state.peak_size / config.max_peak_ratio)
+    return safe_divide(compute_relative_step(config, state), size)
+
+
+class StepRecord(NamedTuple):
+    """What one update measured.
+
+    Attributes:
+        slope: Positive if the gradient g asks for a longer step.
+        step_norm: The norm of the last step Δ, which other transforms may have changed.
+        direction_square: Σ|d|². Over `direction_abs_sum`, Σ|d|, it is the size of d,
+            which unlike an RMS ignores the zeros of a sparse direction.
+        scale: The mean scale of the elements that d moves.
+        rate: The rate η at that scale, before `multiplier`.
+    """
+
+    slope: jax.Array
+    grad_square: jax.Array
+    step_norm: jax.Array
+    param_dot_step: jax.Array
+    direction_square: jax.Array
+    direction_abs_sum: jax.Array
+    scale: jax.Array
     rate: jax.Array
-    step_rms: jax.Array
-    gain: jax.Array
-    boost: jax.Array
-    damping: jax.Array
+    multiplier: jax.Array
 
 
-def init_bound(config: BoundConfig, zeros: jax.Array) -> BoundState:
-    state = BoundState(*(jnp.zeros_like(zeros) for _ in BoundState._fields))
-    log_gain = jnp.log(jnp.full_like(zeros, config.initial_gain))
-    return state._replace(log_gain=log_gain)
-
-
-def summarize_step(
-    state: BoundState, rate: jax.Array, step_rms: jax.Array
-) -> LeafDiagnostics:
-    """Returns the diagnostics as vectors with one entry per leaf."""
-    fields = (
-        rate,
-        step_rms,
-        jnp.exp(state.log_gain),
-        state.boost,
-        jnp.exp(state.log_damping),
-    )
-    return LeafDiagnostics(*(field + jnp.zeros_like(step_rms) for field in fields))
-
-
-def compute_min_scales(config: BoundConfig, reducer: LeafReducer) -> jax.Array:
-    return config.min_scale * jnp.maximum(reducer.sizes, 1) ** -0.25
-
-
-def init_scales(
-    config: BoundConfig, params: optax.Params, reducer: LeafReducer
-) -> jax.Array:
-    """Returns each leaf's geometric mean magnitude, which an outlier barely changes."""
-    min_scales = compute_min_scales(config, reducer)
-
-    def compute_log_ratio(param: jax.Array, min_scale: jax.Array) -> jax.Array:
-        return jnp.log(jnp.maximum(jnp.abs(widen(param)) / min_scale, 1))
-
-    with jax.numpy_dtype_promotion("standard"):
-        sums = reducer.sum_leaves(compute_log_ratio, params, vectors=(min_scales,))
-    return min_scales * jnp.exp(reducer.average(sums))
-
-
-def shrink_scales(
-    config: BoundConfig, scales: jax.Array, param_rms: jax.Array, reducer: LeafReducer
-) -> jax.Array:
-    """Never raises a scale, since noise alone makes the weights grow."""
-    return jnp.maximum(
-        jnp.minimum(scales, param_rms), compute_min_scales(config, reducer)
-    )
-
-
-def compute_averaging_weight(
-    horizon_ratio: float, count: jax.Array, min_weight: ArrayLike
-) -> jax.Array:
-    """Returns the weight of value number `count` + 1 in a running mean.
-
-    It starts at 1, so the mean has no bias, and early values fade as a high power of
-    the count, so a huge first value is soon forgotten.
-    """
-    return jnp.maximum(horizon_ratio / (horizon_ratio + count), min_weight)
-
-
-def compute_short_weight(config: BoundConfig, count: jax.Array) -> jax.Array:
-    """Returns the weight of a running mean whose horizon is capped."""
-    return compute_averaging_weight(
-        config.horizon_ratio, count, config.min_averaging_weight
-    )
-
-
-def compute_long_weight(config: BoundConfig, count: jax.Array) -> jax.Array:
-    """Returns the weight of a running mean that spans a fixed fraction of the run."""
-    return config.horizon_ratio / (config.decay_steps + count)
-
-
-def compute_decay(config: BoundConfig, count: Any) -> jax.Array:
-    return (1 + count / config.decay_steps) ** -config.decay_power
-
-
-def record_agreement(
-    config: BoundConfig,
-    state: BoundState,
-    *,
-    agreement: jax.Array,
-    radial_cosine: jax.Array,
-    multiplier: jax.Array,
-    count: jax.Array,
-    peak_decay: ArrayLike,
-    gain_bias: ArrayLike = 0.0,
-    damping_weight: ArrayLike = 1.0,
+def update_bound(
+    config: BoundConfig, state: BoundState, record: StepRecord
 ) -> BoundState:
-    """Updates the gain, the boost and the damping.
+    """Returns the state for the next step."""
+    slope, grad_square, count = record.slope, record.grad_square, state.sample_count
+    multiplier = record.multiplier
+    size = record.direction_square, record.direction_abs_sum
+    mean_grad_square = _average(config, state, state.mean_grad_square, grad_square)
 
-    `agreement` is a cosine that is positive if the new gradient asks for more of the
-    last step; exactly 0 is an abstention. `radial_cosine` is cos(θ, Δ). `gain_bias` is
-    added to the gain's vote, and `damping_weight` multiplies the damping's agreement.
-    """
-    # Without this limit, votes for longer steps would cancel a decaying schedule.
-    max_vote = safe_sqrt(safe_divide(state.last_multiplier, state.peak_multiplier))
+    # The decay, the damping and the peak anneal the steps only while no schedule does.
+    change = jnp.minimum(safe_divide(multiplier, state.last_multiplier, 1), 1)
+    annealing = change ** (config.takeover_ratio * count)
 
-    def add_vote(total: jax.Array, vote: jax.Array, bias: ArrayLike = 0.0) -> jax.Array:
-        vote = jnp.minimum(vote, max_vote) + bias
-        change = config.vote_step * (vote - config.vote_margin)
-        total += jnp.where(agreement == 0, 0, change)
-        return jnp.maximum(total, config.min_evidence)
+    # The warm-up is a one-sided CUSUM test for a positive slope.
+    relative_slope = safe_divide(slope, safe_sqrt(mean_grad_square))
+    slope_square = _average(config, state, state.mean_slope_square, relative_slope**2)
+    score = safe_divide(relative_slope, safe_sqrt(slope_square)) - config.slope_margin
+    increment = jnp.where(slope == 0, 0, config.warmup_rate * score)
+    slope_sum = jnp.maximum(state.slope_sum + increment, config.min_slope_sum)
+    excess = jnp.maximum(slope_sum, 0)
 
-    evidence = add_vote(state.evidence, jnp.sign(agreement), gain_bias)
-    surplus = jnp.maximum(evidence, 0)
+    # A lasting slope above the usual gradient norm restarts the decay.
+    restart = config.restart_rate * excess * jnp.maximum(relative_slope - 1, 0)
 
-    # After a momentum all gradients agree, so the boost needs an agreement that is
-    # above its usual level, or steps along the weights, as toward a distant optimum.
-    mean, radial = state.mean_agreement, state.mean_radial_cosine
-    mean += compute_long_weight(config, count) * (agreement - mean)
-    radial += compute_short_weight(config, count) * (radial_cosine - radial)
-    log_boost = add_vote(
-        state.log_boost, agreement - (1 - radial**2) * jnp.maximum(mean, 0)
+    # The damping falls while the steps oscillate, and otherwise returns to 1.
+    cosine = safe_divide(slope, safe_sqrt(jnp.maximum(grad_square, mean_grad_square)))
+    direction_norm = safe_sqrt(record.direction_square)
+    bound_norm = config.max_relative_step * compute_decay(config, state) * record.scale
+    bound_norm *= safe_divide(record.direction_abs_sum, direction_norm)
+    is_amplified = (
+        (record.step_norm > config.max_amplification * state.last_update_norm)
+        & (record.step_norm > config.min_amplified_step * bound_norm)
+        & (slope != 0)
     )
+    cosine = jnp.where(is_amplified, -1, annealing * cosine)
+    # Uphill steps that keep lowering ‖θ‖ are a weight decay's, and no overshoot.
+    radial_change = jnp.sign(record.param_dot_step) - state.mean_radial_sign
+    radial_sign = state.mean_radial_sign + config.radial_weight * radial_change
+    cosine += jnp.minimum(radial_sign, 0) ** 2
+    damping_change = config.damping_rate * (cosine + config.overshoot_cosine)
 
-    # A network that long steps flatten agrees too, but barely.
-    peak_decay *= (state.log_gain == 0) * jnp.minimum(agreement / config.vote_margin, 1)
-    damping_change = config.vote_step * (
-        damping_weight * agreement + config.overshoot_cosine
-    )
-    return state._replace(
-        log_gain=jnp.minimum(state.log_gain + surplus, 0),
-        evidence=evidence - surplus,
-        log_boost=jnp.where(state.log_gain == 0, log_boost, 0),
+    # The direction's mean size, and its peak.
+    old_means = state.mean_direction_square, state.mean_direction_abs_sum
+    means = [_average(config, state, *x) for x in zip(old_means, size, strict=True)]
+    mean_size = safe_divide(*means)
+    peak_size = state.peak_size * (1 - config.peak_decay / (config.decay_steps + count))
+    peak_size *= safe_divide(mean_size, safe_divide(*old_means), 1) ** (1 - annealing)
+
+    return BoundState(
+        sample_count=count + 1,
+        decay_count=state.decay_count * jnp.exp(-restart) + annealing,
+        last_multiplier=jnp.broadcast_to(multiplier, count.shape),
+        last_update_norm=multiplier * record.rate * direction_norm,
+        log_warmup=jnp.minimum(state.log_warmup + excess, 0),
+        slope_sum=slope_sum - excess,
         log_damping=jnp.minimum(state.log_damping + damping_change, 0),
-        mean_agreement=mean,
-        mean_radial_cosine=radial,
-        peak_size=state.peak_size * jnp.exp(-surplus * peak_decay),
-        last_multiplier=jnp.broadcast_to(multiplier, agreement.shape),
-        peak_multiplier=jnp.maximum(state.peak_multiplier, multiplier),
+        mean_radial_sign=radial_sign,
+        mean_slope_square=slope_square,
+        mean_grad_square=mean_grad_square,
+        mean_direction_square=means[0],
+        mean_direction_abs_sum=means[1],
+        peak_size=jnp.maximum(peak_size, mean_size),
     )
-
-
-def limit_boost(state: BoundState, max_boost: jax.Array) -> BoundState:
-    max_log_boost = jnp.maximum(
-        jnp.log(jnp.maximum(max_boost, 1)) + state.log_damping, 0
-    )
-    return state._replace(log_boost=jnp.minimum(state.log_boost, max_log_boost))
-
-
-def record_size(
-    config: BoundConfig,
-    state: BoundState,
-    size: jax.Array,
-    usual_size: jax.Array,
-    count: jax.Array,
-    peak_tracking: ArrayLike = 0.0,
-) -> BoundState:
-    """Adds the direction's `size` to its running mean and peak.
-
-    An outlier counts as a multiple of `usual_size`. The peak changes by the mean's
-    factor to the power `peak_tracking`.
-    """
-    mean, weight = state.mean_size, compute_short_weight(config, count)
-    limited = jnp.minimum(size, config.max_growth**2 * usual_size)
-    mean = jnp.where(mean > 0, mean + weight * (limited - mean), size)
-    peak = state.peak_size * safe_divide(mean, state.mean_size, 1) ** peak_tracking
-    return state._replace(mean_size=mean, peak_size=jnp.maximum(peak, mean))
-
-
-def compute_reference_size(
-    config: BoundConfig, state: BoundState, peak_weight: ArrayLike = 1.0
-) -> jax.Array:
-    """Returns the size that divides the rate.
-
-    The peak lets steps shrink with the direction once the data is fitted.
-    """
-    peak_size = peak_weight * state.peak_size / config.max_peak_ratio
-    return jnp.maximum(state.mean_size, peak_size)

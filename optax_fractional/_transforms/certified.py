@@ -18,7 +18,7 @@ from optax_fractional._numerics import (
     safe_sqrt,
     square_modulus,
 )
-from optax_fractional._reductions import LeafReducer
+from optax_fractional._reductions import Placement, SliceReducer
 from optax_fractional._transforms.common import count_steps_if_scheduled
 from optax_fractional.smoothness import Smoothness
 
@@ -68,12 +68,19 @@ def _cast_with_margin(x: ArrayLike, dtype: DTypeLike, sign: int) -> jax.Array:
     return cast_to_real(x, dtype) * (1 + sign * margin)
 
 
-def _normalize_tree(tree: Any, reducer: LeafReducer) -> tuple[Any, jax.Array]:
+def _normalize_tree(tree: Any, reducer: SliceReducer) -> tuple[Any, jax.Array]:
     """Divides `tree` by its ℓ1 norm, so that no square overflows, and returns that."""
-    norm, limits = reducer.sum_leaves(jnp.abs, tree).sum(), jnp.finfo(reducer.dtype)
+    norm, limits = reducer.sum_terms(jnp.abs, tree).sum(), jnp.finfo(reducer.dtype)
     unit = jnp.where(norm > 0, jnp.clip(norm, 4 * limits.tiny, limits.max / 8), 1)
     unit = jax.lax.stop_gradient(unit)
     return optax.tree.scale(1 / unit, tree), unit
+
+
+def _compute_terms(
+    grad: jax.Array, direction: jax.Array, param: jax.Array
+) -> tuple[jax.Array, ...]:
+    slope = multiply_conjugate(grad, direction)
+    return slope, square_modulus(direction), square_modulus(param)
 
 
 def scale_by_certified_rate(
@@ -112,19 +119,12 @@ def scale_by_certified_rate(
             grads, params, steps, value, step_count
         )
 
-        reducer = LeafReducer(params, axis_name)
+        reducer = SliceReducer(params, Placement(axis_name))
         trees, (grad_unit, direction_unit, param_unit) = zip(
             *(_normalize_tree(tree, reducer) for tree in (grads, directions, params)),
             strict=True,
         )
-        sums = reducer.sum_leaves(
-            lambda g, d, x: (
-                multiply_conjugate(g, d),
-                square_modulus(d),
-                square_modulus(x),
-            ),
-            *trees,
-        )
+        sums = reducer.sum_terms(_compute_terms, *trees)
         grad_dot_direction, direction_square, param_square = map(jnp.sum, sums)
         slope = safe_divide(grad_dot_direction, safe_sqrt(direction_square)) * grad_unit
 

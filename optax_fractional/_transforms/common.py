@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_fractional import _trees
+from optax_fractional import _trees, _validation
 from optax_fractional._derivatives import Derivative
+from optax_fractional._numerics import is_constant_zero
 
 type Mask = Any | Callable[[optax.Params], Any] | None
 
@@ -39,25 +40,25 @@ def add_weight_decay(
     updates: optax.Updates, params: optax.Params, weight_decay: Any, mask: Mask
 ) -> optax.Updates:
     """Adds `weight_decay * params` where `mask` is true, with no state."""
-    if isinstance(weight_decay, float) and weight_decay == 0:
-        return updates
-
     params = _trees.align_tree("params", params, updates, jnp.zeros_like)
-    add = optax.stateless_with_tree_map(
-        lambda update, param: update + weight_decay * param
+    flags = jax.tree.structure(params).unflatten(evaluate_mask(mask, params))
+    if is_constant_zero(weight_decay):
+        return updates
+    return jax.tree.map(
+        lambda update, param, flag: update + weight_decay * flag * param,
+        updates,
+        params,
+        flags,
     )
-    add = add if mask is None else optax.masked(add, mask)
-    return add.update(updates, add.init(params), params)[0]
 
 
-def evaluate_mask(mask: Mask, params: optax.Params) -> list[bool]:
+def evaluate_mask(mask: Mask, params: optax.Params) -> list[Any]:
     """Returns whether `mask` selects each leaf of `params`, as in `optax.masked`."""
-    if mask is None:
-        return [True] * len(jax.tree.leaves(params))
-    # An Equinox module of booleans is callable too.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(params)
-    return _trees.broadcast_prefix("weight_decay_mask", mask, params)
+    mask = True if mask is None else _trees.evaluate_option(mask, params)
+    flags = _trees.broadcast_prefix("weight_decay_mask", mask, params)
+    for (path, _), flag in zip(jax.tree.leaves_with_path(params), flags, strict=True):
+        _validation.check_flag(f"weight_decay_mask{jax.tree_util.keystr(path)}", flag)
+    return flags
 
 
 class ScheduledOrderState(NamedTuple):

@@ -11,6 +11,7 @@ from optax_fractional import _trees, _validation
 from optax_fractional._derivatives import Derivative
 from optax_fractional._numerics import (
     cast_to_real,
+    compute_averaging_weight,
     evaluate_schedule,
     multiply_conjugate,
     safe_divide,
@@ -18,9 +19,12 @@ from optax_fractional._numerics import (
     square_modulus,
     widen_hyperparameter,
 )
-from optax_fractional._rates import bound, secant_rate
-from optax_fractional._rates.secant_rate import SecantRateConfig, SecantSums
-from optax_fractional._reductions import LeafReducer
+from optax_fractional._rates import bound, diagnostics, secant, start
+from optax_fractional._rates.bound import BoundConfig, BoundState
+from optax_fractional._rates.diagnostics import LeafDiagnostics
+from optax_fractional._rates.secant import SecantConfig, SecantState, SecantSums
+from optax_fractional._reductions import Placement, Reduction, SliceReducer
+from optax_fractional._rounding import round_updates
 from optax_fractional._transforms.common import Mask, add_weight_decay, make_transform
 
 
@@ -30,64 +34,71 @@ class ScaleByApFogdlState(NamedTuple):
     Attributes:
         step_count: The number of updates.
         prev_params: The parameters of the last update, θ_{t−1}.
-        prev_grads: The last nonzero gradient or, as the noise rises, a running mean.
-        gradient_unit: The last gradient's norm. The next is divided by it, so that its
-            square neither overflows nor underflows.
-        leaf_scales: Each leaf's typical magnitude.
-        rate_state: The scalar statistics of the rate.
+        prev_grads: The last nonzero gradient or, under noise, a running mean.
+        scales: The scale σ of each leaf, or of each slice of a stack.
+        bound_state: The scalar statistics of the bound.
+        secant_state: Those of the secant rate.
+        peak_sensitivity: With a fixed terminal, the peak of (1 − α)·max|g_i|.
         diagnostics: Vectors with one entry per leaf; see `get_diagnostics`.
         adaptive_rate: The last rate η.
         step_length: The last step's length η·‖d‖.
-        distance_bound: The length that the step would have had under pure noise.
+        distance_bound: The length that the step would have had under noise.
     """
 
     step_count: jax.Array
     prev_params: optax.Params
     prev_grads: optax.Updates
-    gradient_unit: jax.Array
-    leaf_scales: jax.Array
-    rate_state: secant_rate.SecantRateState
-    diagnostics: bound.LeafDiagnostics
+    scales: jax.Array
+    bound_state: BoundState
+    secant_state: SecantState
+    peak_sensitivity: jax.Array
+    diagnostics: LeafDiagnostics
     adaptive_rate: jax.Array
     step_length: jax.Array
     distance_bound: jax.Array
 
 
-def _project_gradient(
-    grads: optax.Updates,
-    directions: optax.Updates,
-    metrics: optax.Params,
-    inverse_unit: jax.Array,
-    reducer: LeafReducer,
+def _compute_projection_terms(
+    grad: jax.Array, direction: jax.Array, metric: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the k for which k·d is the projection of P·g on d, and 1 − their cos².
+    return multiply_conjugate(grad, direction), square_modulus(direction) / metric
 
-    The Riemann–Liouville d does not vanish with the gradient, as the rate assumes.
-    """
 
-    def compute_terms(
-        grad: jax.Array, direction: jax.Array, metric: jax.Array
-    ) -> tuple[jax.Array, ...]:
-        grad, direction = inverse_unit * grad, inverse_unit * direction
-        return (
-            multiply_conjugate(grad, direction),
-            metric * square_modulus(grad),
-            square_modulus(direction) / metric,
-        )
-
-    sums = reducer.sum_leaves(compute_terms, grads, directions, metrics)
-    slope, grad_square, direction_square = map(jnp.sum, sums)
-    projection = safe_divide(slope, direction_square)
-    return projection, 1 - safe_divide(projection * slope, grad_square, 1)
+def _measure_leaf(
+    reduction: Reduction,
+    config: BoundConfig,
+    scale: jax.Array,
+    grad: jax.Array,
+    reference: jax.Array,
+    direction: jax.Array,
+    metric: jax.Array,
+    param: jax.Array,
+    step: jax.Array,
+) -> tuple[tuple, tuple]:
+    """Returns the `SecantSums`, Σ|d|², Σ|d| and Σ|d|²·scale/σ of one leaf."""
+    change, square = grad - reference, square_modulus(direction)
+    secant_terms = SecantSums(
+        grad_square=square_modulus(grad),
+        reference_square=square_modulus(reference),
+        change_square=square_modulus(change),
+        change_metric_square=metric * square_modulus(change),
+        change_dot_step=multiply_conjugate(change, step),
+        step_square=square_modulus(step),
+        step_metric_square=square_modulus(step) / metric,
+    )
+    factor = bound.compute_scale_factor(config, param, reduction.broadcast(scale))
+    terms = secant_terms, square, jnp.abs(direction), factor * square
+    return (), jax.tree.map(reduction.sum, terms)
 
 
 def scale_by_scalar_rate(
-    config: SecantRateConfig,
+    config: BoundConfig,
+    secant_config: SecantConfig,
     derivative: Derivative,
+    placement: Placement,
     *,
     sign: int,
     amplification: ArrayLike,
-    axis_name: Any,
     learning_rate: optax.ScalarOrSchedule = 1.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
@@ -102,17 +113,18 @@ def scale_by_scalar_rate(
 
     def init_fn(params: optax.Params) -> ScaleByApFogdlState:
         params = _trees.copy_params(params)
-        reducer = LeafReducer(params, axis_name)
+        reducer = SliceReducer(params, placement)
         zero = jnp.zeros((), reducer.dtype)
-        rate_state = secant_rate.init_secant_rate(config, zero)
+        bound_state = bound.init_bound(zero + config.initial_warmup)
         return ScaleByApFogdlState(
             jnp.zeros((), jnp.int32),
             params,
             _trees.make_wide_zeros(params),
-            jnp.ones_like(zero),
-            bound.init_scales(config.bound, params, reducer),
-            rate_state,
-            bound.summarize_step(rate_state.bound, zero, jnp.zeros_like(reducer.sizes)),
+            start.measure_params(config, params, reducer)[0],
+            bound_state,
+            secant.init_secant(secant_config, zero),
+            jnp.zeros_like(zero),
+            diagnostics.init_diagnostics(reducer, bound_state),
             *(jnp.zeros_like(zero) for _ in range(3)),
         )
 
@@ -126,107 +138,108 @@ def scale_by_scalar_rate(
     ) -> tuple[optax.Updates, ScaleByApFogdlState]:
         del extra_args
         grads, params, steps = _trees.align_inputs(updates, params, state.prev_params)
-        reducer, count = LeafReducer(params, axis_name), state.step_count
+        reducer, count = SliceReducer(params, placement), state.step_count
         multiplier = evaluate_schedule(learning_rate, count, reducer.dtype)
+        old, sample_count = state.bound_state, state.bound_state.sample_count
+
+        # The fractional direction, from the clipped gradient.
         decay = weight_decay(count) if callable(weight_decay) else weight_decay
         grads = add_weight_decay(
             grads, params, widen_hyperparameter(decay), weight_decay_mask
         )
+        limit = bound.compute_grad_limit(config, old)
+        grads = jax.tree.map(lambda grad: bound.clip_outliers(grad, limit), grads)
         directions, metrics, sensitivities = derivative.compute_directions(
             grads, params, steps, value, count
         )
-
-        unit = jnp.asarray(state.gradient_unit)
-        inverse_unit = 1 / unit
-        projection, skew = jnp.ones_like(unit), jnp.zeros_like(unit)
+        projection = jnp.ones((), reducer.dtype)
         if derivative.name == "riemann_liouville":
-            projection, skew = _project_gradient(
-                grads, directions, metrics, inverse_unit, reducer
-            )
+            # This d does not vanish with g, so it is scaled to P·g's projection on it.
+            trees = grads, directions, metrics
+            terms = reducer.sum_terms(_compute_projection_terms, *trees)
+            projection = safe_divide(*map(jnp.sum, terms))
             directions = optax.tree.scale(projection, directions)
 
-        def compute_terms(
-            grad: jax.Array,
-            reference: jax.Array,
-            direction: jax.Array,
-            metric: jax.Array,
-            param: jax.Array,
-            step: jax.Array,
-            scale: jax.Array,
-        ) -> SecantSums:
-            change = inverse_unit * (grad - reference)
-            grad, direction = inverse_unit * grad, inverse_unit * direction
-            return SecantSums(
-                grad_square=square_modulus(grad),
-                reference_square=square_modulus(inverse_unit * reference),
-                change_square=square_modulus(change),
-                change_metric_square=metric * square_modulus(change),
-                change_dot_step=multiply_conjugate(change, step),
-                step_square=square_modulus(step),
-                step_metric_square=square_modulus(step) / metric,
-                param_square=square_modulus(param),
-                param_dot_step=multiply_conjugate(param, step),
-                direction_square=square_modulus(direction),
-                relative_direction_square=square_modulus(
-                    direction / jnp.maximum(scale, jnp.abs(param))
-                ),
-            )
-
+        # The sums, and the mean scale of the elements that d moves.
         trees = grads, state.prev_grads, directions, metrics, params, steps
-        sums = reducer.sum_leaves(compute_terms, *trees, vectors=(state.leaf_scales,))
-        param_rms = safe_sqrt(reducer.average(sums.param_square))
-        scales = bound.shrink_scales(
-            config.bound, state.leaf_scales, param_rms, reducer
+        _, (sums, squares, abs_sums, scaled_squares) = reducer.map_leaves(
+            _measure_leaf, state.scales, *trees, shared=config
         )
-        rate_state, rate, bound_rate = secant_rate.update_secant_rate(
-            config,
-            state.rate_state,
-            sums,
-            unit=unit,
-            metric_sensitivity=reducer.compute_max(sensitivities),
-            last_length=state.step_length,
-            skew=skew,
-            sizes=jnp.maximum(reducer.sizes, 1),
-            scales=scales,
+        sums, square, abs_sum = jax.tree.map(jnp.sum, (sums, squares, abs_sums))
+        scale = safe_divide(jnp.sum(state.scales * scaled_squares), square)
+
+        # The secant rate for an exact gradient, and otherwise the bound.
+        weight = compute_averaging_weight(config.horizon_ratio, sample_count)
+        secant_state = secant.record_noise(
+            secant_config, state.secant_state, sums, sample_count
+        )
+        grad_rms = safe_sqrt(old.mean_grad_square)
+        secant_state = secant.record_lag(secant_state, sums, weight, grad_rms)
+        secant_state, rate = secant.select_secant(secant_config, secant_state, sums)
+        bound_rate = bound.compute_rate(config, old, square, abs_sum) * scale
+        bound_rate *= cast_to_real(amplification, reducer.dtype)
+        bound_rate *= secant.compute_lag_factor(secant_config, state.secant_state)
+        probe_rate = secant_config.probe_factor * bound_rate
+        bound_rate = jnp.where(sample_count == 0, probe_rate, bound_rate)
+        rate = jnp.where(rate > 0, rate, bound_rate)
+
+        # No step is much longer than the bound after its warm-up.
+        decay = bound.compute_decay(config, old)
+        limit = secant_config.max_step_ratio * config.max_relative_step * decay
+        rate = jnp.minimum(rate, limit * scale * safe_divide(abs_sum, square))
+        sensitivity = state.peak_sensitivity
+        if sensitivities:
+            # Only steps that change the metric slowly keep θ sparse.
+            sensitivity = jnp.maximum(sensitivity, reducer.compute_max(sensitivities))
+            rate = jnp.minimum(rate, safe_divide(decay, sensitivity, rate))
+
+        # A gradient that is zero or not finite leaves the statistics as they were.
+        grad_dot_reference = (
+            sums.grad_square + sums.reference_square - sums.change_square
+        ) / 2
+        record = bound.StepRecord(
+            slope=safe_divide(grad_dot_reference, safe_sqrt(sums.reference_square)),
+            grad_square=sums.grad_square,
+            step_norm=safe_sqrt(sums.step_square),
+            # This slope is along ḡ, which no later weight decay changes.
+            param_dot_step=jnp.zeros_like(square),
+            direction_square=square,
+            direction_abs_sum=abs_sum,
+            scale=scale,
+            rate=rate,
             multiplier=multiplier,
-            amplification=cast_to_real(amplification, reducer.dtype),
         )
-
-        # A gradient that is zero or out of range says nothing about the rate. A NaN
-        # still reaches the update, as 0·NaN.
-        grad_norm = safe_sqrt(sums.grad_square.sum()) * unit
-        results = jnp.hstack(jax.tree.leaves((rate_state, rate, bound_rate, sums)))
-        is_valid = (grad_norm >= jnp.finfo(unit.dtype).tiny) & jnp.isfinite(
-            results
-        ).all()
-        rate_state = optax.tree.where(is_valid, rate_state, state.rate_state)
-        rate, bound_rate = jnp.where(is_valid, jnp.stack([rate, bound_rate]), 0)
-        direction_squares = jnp.where(is_valid, sums.direction_square, 0)
-        direction_norm = safe_sqrt(direction_squares.sum()) * unit
-        step_rms = rate * unit * safe_sqrt(reducer.average(direction_squares))
-
-        reference_decay = secant_rate.compute_reference_decay(config, rate_state)
+        secant_state, old_share = secant.weigh_reference(
+            secant_config, secant_state, rate, sample_count
+        )
+        is_valid = (sums.grad_square > 0) & jnp.isfinite(sums.grad_square)
+        statistics = optax.tree.where(
+            is_valid,
+            (bound.update_bound(config, old, record), secant_state, sensitivity),
+            (old, state.secant_state, state.peak_sensitivity),
+        )
 
         def update_reference(grad: jax.Array, reference: jax.Array) -> jax.Array:
-            return jnp.where(
-                is_valid, grad + reference_decay * (reference - grad), reference
-            )
+            return jnp.where(is_valid, grad + old_share * (reference - grad), reference)
 
-        return optax.tree.scale(
-            sign * multiplier * rate, directions
-        ), ScaleByApFogdlState(
-            step_count=optax.safe_increment(count),
-            prev_params=_trees.store_params(params, state.prev_params),
-            prev_grads=jax.tree.map(update_reference, grads, state.prev_grads),
-            gradient_unit=jax.lax.stop_gradient(jnp.where(is_valid, grad_norm, 1)),
-            leaf_scales=scales,
-            rate_state=rate_state,
-            diagnostics=bound.summarize_step(
-                rate_state.bound, projection * rate, step_rms
+        updates = optax.tree.scale(-multiplier * rate, directions)
+        updates = round_updates(updates, params, state.prev_params, count)
+        return optax.tree.scale(-sign, updates), ScaleByApFogdlState(
+            optax.safe_increment(count),
+            _trees.store_params(params, state.prev_params),
+            jax.tree.map(update_reference, grads, state.prev_grads),
+            state.scales,
+            *statistics,
+            diagnostics=diagnostics.summarize_step(
+                reducer,
+                old,
+                rate=projection * rate,
+                step_square=rate * (rate * squares),
+                boost=safe_divide(scaled_squares, squares, 1),
             ),
             adaptive_rate=projection * rate,
-            step_length=rate * direction_norm,
-            distance_bound=bound_rate * direction_norm,
+            step_length=rate * safe_sqrt(square),
+            distance_bound=bound_rate * safe_sqrt(square),
         )
 
     return make_transform(init_fn, update_fn)

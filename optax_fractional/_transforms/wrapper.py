@@ -1,7 +1,5 @@
 """The Caputo factor and a per-leaf rate on any direction."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +10,20 @@ from jax.typing import ArrayLike
 from optax_fractional import _trees, _validation, _xla
 from optax_fractional._derivatives import Derivative
 from optax_fractional._numerics import (
-    cast_to_real,
     clip_modulus,
     evaluate_schedule,
+    is_constant_zero,
     multiply_conjugate,
     safe_divide,
     safe_sqrt,
     square_modulus,
     widen,
 )
-from optax_fractional._rates import bound, leaf_rate
-from optax_fractional._rates.leaf_rate import LeafRate, LeafRateConfig, StepSums
-from optax_fractional._reductions import LeafReducer, get_bound_axes
+from optax_fractional._rates import bound, diagnostics, start
+from optax_fractional._rates.bound import BoundConfig, BoundState
+from optax_fractional._rates.diagnostics import LeafDiagnostics
+from optax_fractional._reductions import Placement, Reduction, SliceReducer
+from optax_fractional._rounding import round_updates
 from optax_fractional._transforms.common import Mask, evaluate_mask, make_transform
 
 
@@ -34,9 +34,9 @@ class WrapWithApFogdlState(NamedTuple):
         step_count: The number of updates.
         prev_params: The parameters of the last update, θ_{t−1}.
         direction_state: The state of the wrapped direction.
-        leaf_scales: Each leaf's typical magnitude.
-        rate_state: The statistics of the rate, as vectors with one entry per leaf.
-        diagnostics: Likewise; see `get_diagnostics`.
+        scales: The scale σ of each leaf, or of each slice of a stack.
+        bound_state: The statistics of the rate, as vectors like `scales`.
+        diagnostics: Vectors with one entry per leaf; see `get_diagnostics`.
         adaptive_rate: `step_length` / ‖d‖, a mean of the per-leaf rates.
         step_length: The norm of the last step, before `learning_rate` and weight decay.
         distance_bound: The norm of a step in which each element moves by its bound.
@@ -45,74 +45,72 @@ class WrapWithApFogdlState(NamedTuple):
     step_count: jax.Array
     prev_params: optax.Params
     direction_state: optax.OptState
-    leaf_scales: jax.Array
-    rate_state: leaf_rate.LeafRateState
-    diagnostics: bound.LeafDiagnostics
+    scales: jax.Array
+    bound_state: BoundState
+    diagnostics: LeafDiagnostics
     adaptive_rate: jax.Array
     step_length: jax.Array
     distance_bound: jax.Array
 
 
-class _Decays(NamedTuple):
-    """The coefficients of the weight decays, which are 0 for a masked leaf."""
+class _StepInputs(NamedTuple):
+    """Each slice's values for a step. A decay is `None` if it is off."""
 
-    weight: jax.Array
-    diffusion: jax.Array | None  # Over the leaf's size.
+    state: BoundState
+    scale: jax.Array
+    weight_decay: jax.Array | None
+    diffusion_decay: jax.Array | None
 
 
 def _measure_gradient(
-    compute_sum: Callable[[jax.Array], jax.Array],
-    rate: LeafRate,
+    reduction: Reduction,
+    _: None,
+    limit: jax.Array,
     grad: jax.Array,
-    param: jax.Array,
     step: jax.Array,
-) -> tuple[tuple[jax.Array, jax.Array], StepSums]:
-    """Returns the clipped gradient and the last step of one leaf, and their sums."""
-    grad_square = compute_sum(square_modulus(grad))
-    step = _xla.schedule_after(step, grad_square)
-    clipped = rate.compute_clip_factor(safe_sqrt(grad_square)) * grad
-    return (clipped.astype(grad.dtype), step), StepSums(
-        grad_square=grad_square,
-        step_square=compute_sum(square_modulus(step)),
-        param_square=compute_sum(square_modulus(param)),
-        grad_dot_step=compute_sum(multiply_conjugate(grad, step)),
-        param_dot_step=compute_sum(multiply_conjugate(param, step)),
-    )
+    param: jax.Array,
+) -> tuple[tuple, tuple]:
+    """Returns one leaf's clipped g and its Δ, and ‖g‖², ⟨g, Δ⟩, ‖Δ‖² and ⟨θ, Δ⟩."""
+    grad = bound.clip_outliers(grad, reduction.broadcast(limit)).astype(grad.dtype)
+    grad_square = reduction.sum(square_modulus(grad))
+    step = _xla.schedule_after(step, reduction.broadcast(grad_square))
+    terms = (multiply_conjugate(x, step) for x in (grad, step, param))
+    return (grad, step), (grad_square, *map(reduction.sum, terms))
 
 
 def _scale_direction(
-    config: LeafRateConfig,
-    multiplier: jax.Array,
-    compute_sum: Callable[[jax.Array], jax.Array],
-    scalars: tuple[LeafRate, _Decays],
+    reduction: Reduction,
+    shared: tuple[BoundConfig, jax.Array],
+    inputs: _StepInputs,
     direction: jax.Array,
     param: jax.Array,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """Returns the update of one leaf, and its direction's squared norm and size."""
-    rate, decays = scalars
-    square = compute_sum(square_modulus(direction))
-    # Unlike an RMS, Σ|d|² / Σ|d| ignores the zeros of a sparse direction.
-    size = safe_divide(square, compute_sum(jnp.abs(direction)))
-    unit_rate = rate.compute_rate(config, size)
-    step = unit_rate * rate.limit_scale(jnp.abs(param)) * direction
-    step += decays.weight * rate.relative_step * rate.decay * param
-    if decays.diffusion is not None and param.ndim > 1:
+) -> tuple[tuple, tuple]:
+    """Returns one leaf's update, and the sums Σ|d|², Σ|d| and Σ|d · scale / σ|²."""
+    config, multiplier = shared
+    size = reduction.sum(square_modulus(direction)), reduction.sum(jnp.abs(direction))
+    rate = multiplier * bound.compute_rate(config, inputs.state, *size)
+    rate, scale = reduction.broadcast(rate), reduction.broadcast(inputs.scale)
+    scaled = direction * bound.compute_scale_factor(config, param, scale)
+    step = rate * scale * scaled
+    if inputs.weight_decay is not None:
+        step += reduction.broadcast(inputs.weight_decay) * param
+    if inputs.diffusion_decay is not None:
         # Unclipped, this decay would keep weights from a distant optimum.
-        clipped = clip_modulus(param, config.bound.max_growth**2 * rate.scale)
-        relative_square = (unit_rate * rate.decay) ** 2 * square
-        step += decays.diffusion * multiplier * relative_square * clipped
-    return -multiplier * step, (square, size)
+        clipped = clip_modulus(param, scale / config.magnitude_weight)
+        coefficient = reduction.broadcast(inputs.diffusion_decay) * rate**2
+        step += coefficient * square_modulus(direction) * clipped
+    return (-step,), (*size, reduction.sum(square_modulus(scaled)))
 
 
 def wrap_with_leaf_rate(
-    config: LeafRateConfig,
+    config: BoundConfig,
     direction: optax.GradientTransformation,
     derivative: Derivative,
+    placement: Placement,
     *,
     learning_rate: optax.ScalarOrSchedule,
-    weight_decay: optax.ScalarOrSchedule,
-    weight_decay_mask: Mask,
-    axis_name: Any,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Mask = None,
     diffusion_decay: ArrayLike = 0.0,
 ) -> optax.GradientTransformationExtraArgs:
     """Emits the descent step along `direction`."""
@@ -124,23 +122,20 @@ def wrap_with_leaf_rate(
     _validation.check_non_negative_or_schedule("learning_rate", learning_rate)
     _validation.check_non_negative_or_schedule("weight_decay", weight_decay)
     _validation.check_non_negative("diffusion_decay", diffusion_decay)
-    has_diffusion_decay = isinstance(diffusion_decay, jax.Array) or diffusion_decay != 0
     direction = optax.with_extra_args_support(direction)
 
     def init_fn(params: optax.Params) -> WrapWithApFogdlState:
         params = _trees.copy_params(params)
-        reducer = LeafReducer(params, axis_name)
-        zeros = jnp.zeros_like(reducer.sizes)
-        rate_state = leaf_rate.init_leaf_rate(config, zeros)
+        reducer = SliceReducer(params, placement)
+        scales, warmup = start.measure_params(config, params, reducer)
+        bound_state = bound.init_bound(warmup)
         return WrapWithApFogdlState(
             jnp.zeros((), jnp.int32),
             params,
             direction.init(jax.tree.map(widen, _trees.copy_params(params))),
-            leaf_rate.init_scales(
-                config.bound.min_scale, params, get_bound_axes(axis_name)
-            ),
-            rate_state,
-            bound.summarize_step(rate_state.bound, zeros, zeros),
+            scales,
+            bound_state,
+            diagnostics.init_diagnostics(reducer, bound_state),
             *(jnp.zeros((), reducer.dtype) for _ in range(3)),
         )
 
@@ -151,16 +146,16 @@ def wrap_with_leaf_rate(
         **extra_args: Any,
     ) -> tuple[optax.Updates, WrapWithApFogdlState]:
         grads, params, steps = _trees.align_inputs(updates, params, state.prev_params)
-        reducer, count = LeafReducer(params, axis_name), state.step_count
-        real_count = jnp.asarray(count, reducer.dtype)
+        reducer, count = SliceReducer(params, placement), state.step_count
         multiplier = evaluate_schedule(learning_rate, count, reducer.dtype)
-
-        rate = leaf_rate.compute_leaf_rate(config, state.rate_state, state.leaf_scales)
-        unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(params))
+        old = state.bound_state
 
         # The fractional direction, from the clipped gradient.
-        pairs, sums = reducer.map_leaves(_measure_gradient, rate, grads, params, steps)
-        grads, steps = (unflatten(pair[i] for pair in pairs) for i in (0, 1))
+        limit = bound.compute_grad_limit(config, old)
+        (grads, steps), sums = reducer.map_leaves(
+            _measure_gradient, limit, grads, steps, params
+        )
+        grad_square, grad_dot_step, step_square, param_dot_step = sums
         directions, direction_state = direction.update(
             grads, state.direction_state, params, **extra_args
         )
@@ -168,59 +163,57 @@ def wrap_with_leaf_rate(
             directions, params, steps, None, count
         )
 
-        # The step, with both weight decays.
-        mask = jnp.array(evaluate_mask(weight_decay_mask, params), reducer.dtype)
-        diffusion = reducer.average(mask) * cast_to_real(diffusion_decay, reducer.dtype)
-        decays = _Decays(
-            mask * evaluate_schedule(weight_decay, count, reducer.dtype),
-            diffusion if has_diffusion_decay else None,
+        # The step. Only the direction's size is from this step, so that no leaf waits
+        # for the gradient of another.
+        relative_step = bound.compute_relative_step(config, old)
+        mask = reducer.repeat(evaluate_mask(weight_decay_mask, params))
+
+        def compute_decay(option: Any, factor: jax.Array) -> jax.Array | None:
+            if is_constant_zero(option):
+                return None
+            return mask * factor * evaluate_schedule(option, count, reducer.dtype)
+
+        inputs = _StepInputs(
+            old,
+            state.scales,
+            compute_decay(weight_decay, multiplier * relative_step),
+            compute_decay(diffusion_decay, reducer.is_matrix),
         )
-        updates, (direction_square, direction_size) = reducer.map_leaves(
-            functools.partial(_scale_direction, config, multiplier),
-            (rate, decays),
+        (updates,), (square, abs_sum, scaled_square) = reducer.map_leaves(
+            _scale_direction,
+            inputs,
             directions,
             params,
+            shared=(config, multiplier),
         )
 
         # The statistics for the next step.
-        param_rms = safe_sqrt(reducer.average(sums.param_square))
-        scales = bound.shrink_scales(
-            config.bound, state.leaf_scales, param_rms, reducer
-        )
-        leaves = jax.tree.leaves(state.prev_params)
-        record = leaf_rate.StepRecord(
-            sums,
-            direction_size=direction_size,
-            param_rms=param_rms,
-            step_rms=safe_sqrt(reducer.average(sums.step_square)),
-            emitted_rms=state.diagnostics.step_rms,
-            resolution=jnp.array(
-                [float(jnp.finfo(x.dtype).eps) for x in leaves], reducer.dtype
-            ),
-            is_matrix=jnp.array([x.ndim > 1 for x in leaves], reducer.dtype),
-        )
-        rate_state = leaf_rate.update_leaf_rate(
-            config,
-            state.rate_state,
-            rate,
-            record,
+        boost = safe_sqrt(safe_divide(scaled_square, square, 1))
+        rates = bound.compute_rate(config, old, square, abs_sum) * boost * state.scales
+        record = bound.StepRecord(
+            slope=safe_divide(-grad_dot_step, safe_sqrt(step_square)),
+            grad_square=grad_square,
+            step_norm=safe_sqrt(step_square),
+            param_dot_step=param_dot_step,
+            direction_square=square,
+            direction_abs_sum=abs_sum,
+            scale=boost * state.scales,
+            rate=rates,
             multiplier=multiplier,
-            count=real_count,
         )
-
-        # For the diagnostics, every element counts as having its leaf's RMS.
-        rates = rate.compute_rate(config, direction_size) * rate.limit_scale(param_rms)
-        step_rms = rates * safe_sqrt(reducer.average(direction_square))
-        step_length = safe_sqrt(jnp.sum(reducer.sizes * step_rms**2))
-        bound_rms = rate.relative_step * rate.limit_scale(param_rms)
-        return unflatten(updates), WrapWithApFogdlState(
+        step_length = safe_sqrt(jnp.sum(rates**2 * square))
+        bound_rms = relative_step * record.scale
+        updates = round_updates(updates, params, state.prev_params, count)
+        return updates, WrapWithApFogdlState(
             step_count=optax.safe_increment(count),
             prev_params=_trees.store_params(params, state.prev_params),
             direction_state=direction_state,
-            leaf_scales=scales,
-            rate_state=rate_state,
-            diagnostics=bound.summarize_step(state.rate_state.bound, rates, step_rms),
-            adaptive_rate=safe_divide(step_length, safe_sqrt(direction_square.sum())),
+            scales=state.scales,
+            bound_state=bound.update_bound(config, old, record),
+            diagnostics=diagnostics.summarize_step(
+                reducer, old, rate=rates, step_square=rates**2 * square, boost=boost
+            ),
+            adaptive_rate=safe_divide(step_length, safe_sqrt(square.sum())),
             step_length=step_length,
             distance_bound=safe_sqrt(jnp.sum(reducer.sizes * bound_rms**2)),
         )

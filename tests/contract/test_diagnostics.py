@@ -72,3 +72,19 @@ def test_diagnostics_inside_partition(case):
 def test_a_state_without_an_estimated_rate_is_rejected():
     with pytest.raises(ValueError, match=r"`state`.*ap_fogdl_adam"):
         replay_diagnostics(optax.sgd(0.1))
+
+
+@parametrize_estimated_rates
+def test_diagnostics_of_a_batched_state_keep_the_batch_axis(case):
+    _, state = replay_updates(case.optimizer, make_update_inputs())
+    states = [case.optimizer.init(make_update_inputs()[0].params), state, state]
+    batched = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
+    expected = jax.tree.map(lambda *x: np.stack(x), *map(get_diagnostics, states))
+    assert_trees_close(get_diagnostics(batched), expected)
+
+
+@parametrize_estimated_rates
+def test_equal_paths_of_two_optimizers_get_their_prefixes(case):
+    state = case.build_transform().init(make_update_inputs()[0].params)
+    paths = list(get_diagnostics({"actor": state, "critic": state}))
+    assert paths == ["actor/bias", "actor/kernel", "critic/bias", "critic/kernel"]

@@ -69,6 +69,7 @@ def test_types_are_stable(case, make_params, enable_x64):
 
 
 @parametrize_cases(FACTORY_CASES)
+@pytest.mark.slow
 def test_half_precision_trains(case):
     """At 1, the first step of an estimated rate is below the resolution."""
     dtypes = dict(zip(["bias", "kernel"], HALF_DTYPES, strict=True))
@@ -107,6 +108,7 @@ def test_updates_have_the_dtype_of_the_gradients(case):
 
 
 @parametrize_cases(CASES)
+@pytest.mark.slow
 def test_complex_updates_are_equivariant_to_a_phase(case):
     """They would not be if h took the real and the imaginary part separately."""
     phase = np.complex64(0.6 + 0.8j)

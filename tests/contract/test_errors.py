@@ -36,6 +36,8 @@ INVALID_VALUES = {
     "b2": [1.0],
     "eps": [-1e-8],
     "memory_weight": [-1.0],
+    "mu_dtype": [jnp.int32, "half precision"],
+    "diffusion_decay": [-1.0],
     "smoothness": [0.0, np.inf, abs],
     "max_step": [0.0],
 }
@@ -156,3 +158,14 @@ def test_an_integer_or_float0_leaf_is_rejected_with_its_path(case):
     grads = make_tree(np.zeros((4, 3), jax.dtypes.float0))
     with expect_masked_hint("float0"):
         transform.update(grads, transform.init(params), params, value=1.0)
+
+
+@parametrize_cases(FACTORY_CASES, where=lambda case: case.is_adaptive)
+def test_an_axis_name_that_names_no_axis_is_rejected(case):
+    transform = case.build_transform(axis_name="modle")
+
+    def compute_updates(params):
+        return transform.update(params, transform.init(params), params, value=1.0)[0]
+
+    with pytest.raises(ValueError, match="axis_name='modle'"):
+        jax.pmap(compute_updates, "model")(jnp.ones((1, 4)))

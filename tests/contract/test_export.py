@@ -9,7 +9,12 @@ import pytest
 
 import optax_fractional as of
 from tests.support.cases import CASES, FACTORY_CASES, parametrize_cases
-from tests.support.quadratic import UpdateInput, make_update_inputs, replay_updates
+from tests.support.quadratic import (
+    UpdateInput,
+    make_update_inputs,
+    map_update_inputs,
+    replay_updates,
+)
 from tests.support.trees import assert_trees_close
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
@@ -50,7 +55,8 @@ def test_x64_adds_no_float64_operation(case):
 
 @parametrize_cases(FACTORY_CASES)
 def test_exports_with_symbolic_shapes(case):
-    inputs = make_update_inputs()[:1]
+    # A "bias" of two dimensions is a stack, and the state depends on its length.
+    inputs = map_update_inputs(lambda x: [x["kernel"]], make_update_inputs()[:1])
     shape = jax.export.symbolic_shape("rows, columns")
     specs = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(shape if leaf.ndim else (), leaf.dtype),

@@ -166,6 +166,7 @@ def test_an_order_changed_in_the_state_takes_effect(case):
         ("complex64", False),
     ],
 )
+@pytest.mark.slow
 def test_injected_hyperparameters_in_the_dtype_of_the_parameters(case, dtype, use_jit):
     """float16 rounds `delta` and `eps` to 0, and bfloat16 rounds `b2` to 1."""
     overrides = case.select_arguments(delta=1e-8, eps=1e-8, b2=0.999) | case.arguments
@@ -176,6 +177,11 @@ def test_injected_hyperparameters_in_the_dtype_of_the_parameters(case, dtype, us
     history, state = replay_updates(optimizer, inputs)
     assert optax.tree.dtype(history) == dtype
     chex.assert_tree_all_finite((history, state))
-    for updates, (grads, _, _) in zip(history, inputs, strict=True):
-        assert np.vdot(flatten_tree(grads), flatten_tree(updates)).real < 0
+    # Stochastic rounding can make the first update 0.
+    first, second = (
+        np.vdot(flatten_tree(x.grads), flatten_tree(updates)).real
+        for x, updates in zip(inputs, history, strict=True)
+    )
+    assert first <= 0
+    assert second < 0
     assert get_types(state) == get_types(optimizer.init(inputs[0].params))

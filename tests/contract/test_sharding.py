@@ -45,6 +45,8 @@ SPECS = {"bias": [jax.P("rows"), jax.P()], "kernel": [jax.P(*AXES)]}
 ROW_SPECS = SPECS | {"kernel": [jax.P("rows")]}
 # Scalars may be packed in one vector. Every shard is larger than this.
 MAX_PACKED_SIZE = 32
+# `init` also sums the rows and the columns of each matrix.
+MAX_INIT_SIZE = 1024
 COLLECTIVES = r"all-\w+|reduce-scatter|collective-\w+"
 
 
@@ -98,7 +100,7 @@ def assert_same_path(case, result):
     assert_trees_close(result, run_on_one_device(case), rtol=1e-6, atol=1e-12)
 
 
-def assert_only_scalars_are_communicated(case, compiled):
+def assert_only_sums_are_communicated(case, compiled, max_size=MAX_PACKED_SIZE):
     pattern = rf"= (.*?) ({COLLECTIVES})(?:-start)?\("
     collectives = re.findall(pattern, compiled.as_text())
     assert collectives or not case.is_adaptive, "An adaptive rate needs a reduction."
@@ -107,7 +109,7 @@ def assert_only_scalars_are_communicated(case, compiled):
     for result, operation in collectives:
         assert operation == "all-reduce"
         for shape in re.findall(r"\[([\d,]+)\]", result):
-            assert math.prod(map(int, shape.split(","))) <= MAX_PACKED_SIZE, result
+            assert math.prod(map(int, shape.split(","))) <= max_size, result
 
 
 def assert_sharded_like_params(state, params):
@@ -118,11 +120,13 @@ def assert_sharded_like_params(state, params):
             assert leaf.sharding.is_equivalent_to(shardings[leaf.shape], leaf.ndim)
         else:
             assert leaf.sharding.is_fully_replicated
-            assert leaf.size <= MAX_PACKED_SIZE
+            # The largest is the factored second moment.
+            assert leaf.size <= 512 + 320 + 128 + 64
 
 
 @parametrize_cases(FACTORY_CASES)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_sharded_over_a_mesh(case, axis_type):
     mesh = make_mesh(axis_type)
     params, optimum = shard_tree(PARAMS, mesh), shard_tree(OPTIMUM, mesh)
@@ -136,17 +140,20 @@ def test_sharded_over_a_mesh(case, axis_type):
         for _ in range(STEP_COUNT):
             params, state, *_ = jax.block_until_ready(compiled(params, state, optimum))
     assert_sharded_like_params((params, state), optimum)
-    assert_only_scalars_are_communicated(case, compiled)
+    assert_only_sums_are_communicated(case, compiled)
     assert_same_path(case, (params, get_statistics(state)))
 
 
 @parametrize_cases(RATE_CASES)
+@pytest.mark.slow
 def test_sharded_by_jit_alone(case):
     """The optimizer is traced without a mesh, and one leaf is large."""
     sharding = NamedSharding(make_mesh(), jax.P(AXES))
     params = {"bias": np.zeros(512), "table": np.zeros((1024, 512))}
     run = jax.jit(functools.partial(run_steps, case.optimizer), in_shardings=sharding)
-    assert_only_scalars_are_communicated(case, run.lower(params, params).compile())
+    assert_only_sums_are_communicated(
+        case, run.lower(params, params).compile(), MAX_INIT_SIZE
+    )
 
 
 @parametrize_cases(CASES)
@@ -175,6 +182,7 @@ def jit_shard_map(function, in_specs, out_specs):
 
 
 @parametrize_cases(FACTORY_CASES)
+@pytest.mark.slow
 def test_axis_name_under_shard_map_with_split_and_replicated_leaves(case):
     run = functools.partial(
         run_steps, build_with_axis_name(case, AXES, SPECS), specs=SPECS
@@ -182,7 +190,7 @@ def test_axis_name_under_shard_map_with_split_and_replicated_leaves(case):
     arguments = shard_tree(PARAMS, make_mesh()), shard_tree(OPTIMUM, make_mesh())
     mapped = jit_shard_map(run, (SPECS, SPECS), (SPECS, jax.P()))
     compiled = mapped.lower(*arguments).compile()
-    assert_only_scalars_are_communicated(case, compiled)
+    assert_only_sums_are_communicated(case, compiled, MAX_INIT_SIZE)
     assert_same_path(case, compiled(*arguments))
 
 
@@ -214,6 +222,7 @@ def test_replicated_parameters_need_no_axis_name(case):
 
 
 @parametrize_cases([*RATE_CASES, CASES_BY_NAME["ap_fogdl_muon"]])
+@pytest.mark.slow
 def test_axis_name_under_pmap(case):
     def split_leaf(leaf):
         return leaf.reshape(8, -1, *leaf.shape[1:])

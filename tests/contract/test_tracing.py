@@ -38,6 +38,7 @@ def build_with_order(case, order, delta):
 
 
 @parametrize_cases(FACTORY_CASES)
+@pytest.mark.slow
 def test_donated_steps_trace_once(case):
     chex.clear_trace_counter()
 
@@ -80,6 +81,7 @@ def test_init_accepts_abstract_params(case):
 
 @parametrize_cases(FACTORY_CASES)
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_vmap_equals_separate_runs(case):
     def run_steps(order, delta, params):
         optimizer = build_with_order(case, order, delta)
@@ -102,6 +104,7 @@ def test_vmap_equals_separate_runs(case):
     [(1.0, [1, 1, 0]), (0.0, [0, 1])],
     ids=["zero-gradient-later", "zero-gradient-and-params-first"],
 )
+@pytest.mark.slow
 def test_derivatives_of_the_updates_are_finite(case, param_scale, loss_scales):
     def sum_updates(params, order, delta):
         optimizer = build_with_order(case, order, delta)

@@ -39,7 +39,9 @@ parametrize_loss_scales = pytest.mark.parametrize(
 def test_the_cases_cover_every_public_factory():
     public = (getattr(of, name) for name in of.__all__)
     functions = {x for x in public if callable(x) and not isinstance(x, type)}
-    factories = functions - {of.get_diagnostics, of.migrate_state}
+    factories = functions - {of.get_diagnostics, of.get_leaf_layouts, of.migrate_state}
+    # It has no fractional factor and no state; `test_orthogonal` covers it.
+    factories.remove(of.scale_by_orthogonalization)
     assert {case.factory for case in FACTORY_CASES} == factories
 
 
@@ -83,16 +85,18 @@ def test_learning_rate_multiplies_the_step_at_once_late_in_a_run(case):
     new_optimum = make_initial_params(seed=2)
 
     def compute_updates(learning_rate):
-        optimizer = case.build_optimizer(learning_rate=learning_rate)
+        # The diffusion decay is quadratic in the step.
+        arguments = case.select_arguments(diffusion_decay=0.0)
+        optimizer = case.build_optimizer(learning_rate=learning_rate, **arguments)
         return apply_quadratic_step(optimizer, params, state, new_optimum).updates
 
     expected = optax.tree.scale(0.1, compute_updates(1.0))
     assert flatten_tree(expected).all()
-    # The multiplier also limits this step's vote, which changes the rate by under 15%.
-    assert_trees_close(compute_updates(0.1), expected, rtol=0.15)
+    assert_trees_close(compute_updates(0.1), expected, rtol=1e-5)
 
 
 @parametrize_cases(FACTORY_CASES)
+@pytest.mark.slow
 def test_tree_with_every_kind_of_leaf_trains(case):
     def make_tree(real, imaginary):
         return {
@@ -146,6 +150,7 @@ def test_zero_gradient_gives_no_update_at_a_positive_loss(case):
     CASES, where=lambda c: c.has_estimated_rate and not c.has_weight_decay
 )
 @parametrize_loss_scales
+@pytest.mark.slow
 def test_an_estimated_rate_is_invariant_to_the_loss_scale(case, loss_scale):
     optimizer = case.optimizer
     if case.has_parameter("eps"):
@@ -188,6 +193,7 @@ def test_a_non_finite_gradient_propagates_to_the_update(case, entry):
 
 
 @parametrize_cases(FACTORY_CASES)
+@pytest.mark.slow
 def test_debug_nans_is_silent_on_finite_input(case):
     params = make_initial_params() | {"bias": jnp.zeros((4, 3))}
     with jax.debug_nans(True), jax.disable_jit():

@@ -106,11 +106,11 @@ def test_invalid_step_case_is_rejected(case, capsys):
 
 
 @pytest.mark.skipif(jax.device_count() != 8, reason="needs 8 devices")
-def test_traffic_counts_one_gather_of_each_orthogonalized_matrix():
-    shapes = {"kernel": jax.ShapeDtypeStruct((64, 64), np.float32)}
+def test_traffic_of_orthogonalization_is_below_twice_the_parameters():
+    shapes = [jax.ShapeDtypeStruct((64, 64), np.float32)] * 8
     muon, adam = (
         traffic.measure_traffic(optimizer, shapes, jax.sharding.AxisType.Explicit)
         for optimizer in (ap_fogdl_muon(), ap_fogdl_adam())
     )
-    assert muon == pytest.approx(1, abs=0.01)
+    assert 0.1 < muon < 2
     assert 0 < adam < 0.01

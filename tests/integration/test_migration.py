@@ -1,4 +1,4 @@
-"""`migrate_state` on format 1 states inside chains, from Flax and from Orbax."""
+"""`migrate_state` on earlier formats inside chains, from Flax and from Orbax."""
 
 import functools
 import re
@@ -24,13 +24,20 @@ from tests.support.trees import assert_trees_close, get_types
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
-parametrize_names = pytest.mark.parametrize("name", ["ap_fogdl", "ap_fogdl_adam"])
+LATE_RUNS = [
+    "ap_fogdl",
+    "ap_fogdl_adam",
+    "format_2/ap_fogdl",
+    "format_2/ap_fogdl_adam",
+    "format_2/ap_fogdl_muon",
+]
+parametrize_names = pytest.mark.parametrize("name", LATE_RUNS)
 
 
 def read_late_run(name):
     """Returns the arguments of `migrate_state`, and the checkpoint."""
     stored = read_checkpoint(FORMAT_1_DIRECTORY / "late_in_a_chain", name)
-    optimizer = noisy_regression.make_chain(getattr(of, name))
+    optimizer = noisy_regression.make_chain(getattr(of, name.rpartition("/")[2]))
     return (stored["state"], optimizer, stored["params"]), stored
 
 
@@ -39,6 +46,9 @@ def read_late_run(name):
     [
         ("ap_fogdl", {"prev_grads": "prev_grads"}),
         ("ap_fogdl_adam", {"first_moment": "mu", "second_moment": "nu"}),
+        ("format_2/ap_fogdl", {"prev_grads": "prev_grads"}),
+        ("format_2/ap_fogdl_adam", {"mu": "mu", "nu": "nu", "memory": "memory"}),
+        ("format_2/ap_fogdl_muon", {"mu": "mu"}),
     ],
 )
 def test_arrays_and_counts_are_kept_exactly(name, renamed_fields):
@@ -66,6 +76,26 @@ def test_the_run_continues_at_its_step_length_with_no_jump_in_the_loss(name):
     ).records
     assert 0.5 < np.mean(lengths) / np.mean(checkpoint["later_lengths"]) < 1.5
     assert np.max(losses) < 1.05 * np.max(checkpoint["later_losses"])
+
+
+def test_muon_keeps_the_row_and_column_sums_of_its_second_moment():
+    arguments, checkpoint = read_late_run("format_2/ap_fogdl_muon")
+    nu = optax.tree.get(checkpoint["state"], "nu")
+    expected = np.hstack([nu["bias"], nu["kernel"].sum(1), nu["kernel"].sum(0)])
+    actual = optax.tree.get(of.migrate_state(*arguments), "nu")
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+def test_other_layouts_need_the_overrides():
+    (stored, _, params), _ = read_late_run("format_2/ap_fogdl_muon")
+    layout = of.LeafLayout("vector", stack_axes=(0,), output_axes=(1,))
+    options = {"weight_dimension_numbers": {"kernel": layout}}
+    factory = functools.partial(of.ap_fogdl_muon, **options)
+    optimizer = noisy_regression.make_chain(factory)
+    with pytest.raises(ValueError, match="weight_dimension_numbers"):
+        of.migrate_state(stored, optimizer, params)
+    state = of.migrate_state(stored, optimizer, params, **options)
+    assert get_types(state) == get_types(optimizer.init(params))
 
 
 def convert_to_lists(node):
@@ -110,7 +140,7 @@ def test_injected_hyperparameters_are_kept_and_new_ones_take_their_defaults():
     optimizer = optax.inject_hyperparams(of.ap_fogdl_adam)()
     state = of.migrate_state(stored, optimizer, checkpoint["params"])
     assert state.hyperparams["b2"] == np.float32(0.98)
-    assert state.hyperparams["memory_weight"] == 2
+    assert state.hyperparams["memory_weight"] == 3
     assert optax.tree.get(state, "step_count") == 6
 
 

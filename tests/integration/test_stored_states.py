@@ -1,7 +1,8 @@
 """Optimizer state that a release saved restores whole, and its run continues.
 
-`stored_states` holds format 1, and `stored_states/format_2` the present layout. Never
-rewrite these files. `python -m tests.integration.test_stored_states` adds missing ones.
+`stored_states` holds format 1, and its subdirectories format 2 and the present
+format 3. Never rewrite these files. `python -m tests.integration.test_stored_states`
+adds missing ones.
 """
 
 import pathlib
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 
 FORMAT_1_DIRECTORY = pathlib.Path(__file__).parents[1] / "stored_states"
 FORMAT_2_DIRECTORY = FORMAT_1_DIRECTORY / "format_2"
+FORMAT_3_DIRECTORY = FORMAT_1_DIRECTORY / "format_3"
 UNCHANGED_NAMES = [
     "ap_fogdl_certified",
     "fogd",
@@ -34,7 +36,8 @@ UNCHANGED_NAMES = [
     "scale_by_riemann_liouville",
 ]
 MIGRATED_NAMES = ["ap_fogdl", "ap_fogdl_adam", "scale_by_ap_fogdl"]
-FORMAT_2_NAMES = [case.name for case in FACTORY_CASES]
+RATE_NAMES = [case.name for case in FACTORY_CASES if case.has_estimated_rate]
+OTHER_NAMES = [case.name for case in FACTORY_CASES if not case.has_estimated_rate]
 STEPS_BEFORE, STEPS_AFTER = 6, 3
 
 
@@ -45,7 +48,8 @@ def read_checkpoint(directory, name):
 @pytest.mark.parametrize(
     ("directory", "name"),
     [(FORMAT_1_DIRECTORY, name) for name in UNCHANGED_NAMES]
-    + [(FORMAT_2_DIRECTORY, name) for name in FORMAT_2_NAMES],
+    + [(FORMAT_2_DIRECTORY, name) for name in OTHER_NAMES]
+    + [(FORMAT_3_DIRECTORY, name) for name in RATE_NAMES + OTHER_NAMES],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_a_stored_run_continues_without_migration(directory, name):
@@ -58,10 +62,15 @@ def test_a_stored_run_continues_without_migration(directory, name):
     assert_trees_close(later_params, stored["later_params"], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", MIGRATED_NAMES)
-def test_a_format_1_run_continues_after_migration(name):
-    optimizer = CASES_BY_NAME[name].optimizer
-    stored = read_checkpoint(FORMAT_1_DIRECTORY, name)
+@pytest.mark.parametrize(
+    ("directory", "name"),
+    [(FORMAT_1_DIRECTORY, name) for name in MIGRATED_NAMES]
+    + [(FORMAT_2_DIRECTORY, name) for name in RATE_NAMES]
+    + [(FORMAT_3_DIRECTORY, name) for name in RATE_NAMES],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_stored_run_continues_after_migration(directory, name):
+    optimizer, stored = CASES_BY_NAME[name].optimizer, read_checkpoint(directory, name)
     state = migrate_state(stored["state"], optimizer, stored["params"])
     steps = run_compiled_steps(optimizer, stored["params"], state=state)
     distance, stored_distance = (
@@ -85,7 +94,7 @@ def write_checkpoint(case, path):
 
 
 if __name__ == "__main__":
-    FORMAT_2_DIRECTORY.mkdir(exist_ok=True)
+    FORMAT_3_DIRECTORY.mkdir(exist_ok=True)
     for case in FACTORY_CASES:
-        if not (path := FORMAT_2_DIRECTORY / f"{case.name}.msgpack").exists():
+        if not (path := FORMAT_3_DIRECTORY / f"{case.name}.msgpack").exists():
             write_checkpoint(case, path)

@@ -1,6 +1,7 @@
 """The minibatch run behind the checkpoints in `stored_states/late_in_a_chain`.
 
-Commit 5419c5e trained `make_chain` for `STORED_STEP_COUNT` steps from zero weights.
+Commit 5419c5e, and dcd893c for the subdirectory `format_2`, trained `make_chain` for
+`STORED_STEP_COUNT` steps from zero weights.
 """
 
 import jax

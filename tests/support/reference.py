@@ -3,6 +3,7 @@
 Each is a callable from the gradient g, θ, the last step Δ and the loss to the update.
 """
 
+import collections
 import math
 
 import numpy as np
@@ -20,18 +21,6 @@ def compute_direction(g, step, gap, alpha=0.9, delta=1e-4):
         return caputo
     distance = abs(step) + delta
     return np.sign(g) * gap * distance**-alpha / math.gamma(1 - alpha) + alpha * caputo
-
-
-def compute_cosine(a, b):
-    return a @ b / (norm(a) * norm(b)) if norm(a) * norm(b) else 0.0
-
-
-def compute_rms(x):
-    return norm(x) / x.size**0.5
-
-
-def compute_initial_scale(theta):
-    return np.exp(np.log(np.maximum(abs(theta), 0.45 * theta.size**-0.25)).mean())
 
 
 class FixedRate:
@@ -54,169 +43,140 @@ class CertifiedRate:
         return -length * d / norm(d)
 
 
+def divide(a, b):
+    return a / b if b > 0 else 0.0
+
+
 class Bound:
-    """The factors that both rates share, at a multiplier of 1."""
+    """The bound that both rates share, at a multiplier of 1."""
 
-    def __init__(self):
-        self.t, self.scale, self.log_gain = 0, None, math.log(0.005)
-        self.evidence = self.log_boost = self.log_damping = self.length = 0.0
-        self.mean_agreement = self.radial = self.mean_size = self.peak_size = 0.0
-
-    @property
-    def weight(self):
-        return max(8 / (8 + self.t), 0.03)
+    def __init__(self, max_step, warmup, margin, decay_steps, peak_decay):
+        self.max_step, self.margin = max_step, margin
+        self.decay_steps, self.peak_decay = decay_steps, peak_decay
+        self.log_warmup, self.means = math.log(warmup), collections.defaultdict(float)
+        self.t = self.decay_count = self.slope_sum = self.log_damping = 0
+        self.peak = self.update_norm = self.radial_sign = 0
 
     @property
-    def boost(self):
-        return math.exp(max(self.log_boost, 0))
+    def decay(self):
+        return (1 + self.decay_count / self.decay_steps) ** -0.5
 
     @property
-    def attenuation(self):
-        return math.exp(self.log_gain + self.log_damping)
+    def relative_step(self):
+        return self.max_step * math.exp(self.log_warmup + self.log_damping) * self.decay
 
-    def update_scale(self, theta):
-        scale = self.scale or compute_initial_scale(theta)
-        self.scale = max(min(scale, compute_rms(theta)), 0.45 * theta.size**-0.25)
+    def average(self, name, value):
+        self.means[name] += 8 / (8 + self.t) * (value - self.means[name])
+        return self.means[name]
 
-    def record_agreement(self, x, radial, peak_decay, bias=0):
-        def add_vote(total, vote, bias=0):
-            return max(total + (0.15 * (min(vote, 1) + bias - 0.25) if x else 0), -2)
+    def clip_gradient(self, g):
+        limit = 10 * math.sqrt(self.t * self.means["grad"]) or np.inf
+        return np.clip(g, -limit, limit)
 
-        evidence = add_vote(self.evidence, np.sign(x), bias)
-        surplus, self.evidence = max(evidence, 0), min(evidence, 0)
-        self.mean_agreement += 8 / (100 + self.t) * (x - self.mean_agreement)
-        self.radial += self.weight * (radial - self.radial)
-        vote = x - (1 - self.radial**2) * max(self.mean_agreement, 0)
-        is_warm = self.log_gain == 0
-        self.log_boost = add_vote(self.log_boost, vote) if is_warm else 0
-        self.log_gain = min(self.log_gain + surplus, 0)
-        self.log_damping = min(self.log_damping + 0.15 * (x + 0.2), 0)
-        self.peak_size *= math.exp(-surplus * peak_decay * is_warm * min(4 * x, 1))
+    def compute_rate(self, d):
+        self.size = self.average("square", d @ d) / self.average("sum", norm(d, 1))
+        return self.relative_step / max(self.size, self.peak / 3.5)
 
-    def limit_boost(self, max_boost):
-        limit = max(math.log(max(max_boost, 1)) + self.log_damping, 0)
-        self.log_boost = min(self.log_boost, limit)
+    def record_step(self, slope, g, d, step, update, scale):
+        grad_rms = math.sqrt(self.average("grad", g @ g))
+        x = slope / grad_rms
+        score = divide(x, math.sqrt(self.average("slope", x**2))) - self.margin
+        slope_sum = max(self.slope_sum + 0.15 * score * (slope != 0), -2)
+        excess, self.slope_sum = max(slope_sum, 0), min(slope_sum, 0)
+        bound_norm = self.max_step * self.decay * scale * norm(d, 1) / norm(d)
+        is_amplified = norm(step) > max(3 * self.update_norm, 0.1 * bound_norm)
+        cosine = -1 if is_amplified else slope / max(norm(g), grad_rms)
+        cosine += min(self.radial_sign, 0) ** 2
 
-    def compute_reference_size(self, size, usual_size, peak_weight=1):
-        mean = self.mean_size
-        mean = mean + self.weight * (min(size, 4 * usual_size) - mean) if mean else size
-        self.mean_size, self.peak_size = mean, max(self.peak_size, mean)
-        return max(mean, peak_weight * self.peak_size / 3.5)
+        self.log_warmup = min(self.log_warmup + excess, 0)
+        self.log_damping = min(self.log_damping + 0.15 * (cosine + 0.2), 0)
+        self.decay_count = self.decay_count * math.exp(-excess * max(x - 1, 0)) + 1
+        self.peak *= 1 - self.peak_decay / (self.decay_steps + self.t)
+        self.peak, self.update_norm = max(self.peak, self.size), norm(update)
+        self.t += 1
+
+
+def compute_scales(theta):
+    """Returns the scale of each element of a vector."""
+    return np.maximum(0.45 * theta.size**-0.25, 0.33 * abs(theta))
 
 
 class LeafRateOnAdam(Bound):
     def __init__(self, weight_decay=0.0):
-        super().__init__()
-        self.weight_decay = weight_decay
-        self.mu = self.nu = self.memory = self.peak_norm = self.size = self.rms = 0.0
+        super().__init__(0.1, warmup=0.03, margin=0.1, decay_steps=100, peak_decay=0)
+        self.weight_decay, self.mu, self.nu, self.slow_mu = weight_decay, 0, 0, 0
 
     def compute_adam_direction(self, g):
-        clipped = min(norm(g), 4 * self.peak_norm or np.inf)
-        self.peak_norm = max((1 - self.weight) * self.peak_norm, clipped)
-        g = g * clipped / norm(g)
-        b1, b2, b3 = (min(b, self.t / (self.t + 8)) for b in (0.85, 0.99, 0.995))
+        b1, b2, b3 = (min(b, self.t / (self.t + 8)) for b in (0.6, 0.999, 0.995))
         self.mu = b1 * self.mu + (1 - b1) * g
         self.nu = b2 * self.nu + (1 - b2) * g**2
-        self.memory = b3 * self.memory + (1 - b3) * g
-        mean = (
-            b1 * self.mu
-            + (1 - b1) * g
-            + 2 * np.clip(self.memory, -3 * abs(self.mu), 3 * abs(self.mu))
-        )
-        return mean / (np.sqrt(self.nu) + 1e-7)
+        self.slow_mu = b3 * self.slow_mu + (1 - b3) * g
+        clipped = np.clip(self.slow_mu, -1.5 * abs(self.mu), 1.5 * abs(self.mu))
+        return (b1 * self.mu + (1 - b1) * g + 3 * clipped) / (np.sqrt(self.nu) + 1e-7)
 
     def __call__(self, g, theta, step, gap):
-        if self.scale is None:
-            self.scale = min(map(compute_initial_scale, (theta, theta - theta.mean())))
+        g = self.clip_gradient(g)
         d = self.compute_adam_direction(g) * compute_metric(step, 0.99, 1e-4)
-        scale, decay = self.scale, (1 + self.t / 100) ** -0.5
-        size, relative_step = d @ d / abs(d).sum(), 0.1 * self.attenuation
-        d *= relative_step / (max(self.size, size / 2) if self.size else size)
-        drift_scale = max(self.mean_agreement, 0) ** 4 * self.rms / 4
-        boosted = max(self.boost * decay * scale, drift_scale)
-        element_scales = np.minimum(boosted, np.maximum(scale, abs(theta)))
-
-        x = compute_cosine(-g, step)
-        if compute_rms(step) > max(
-            2 * self.boost * self.length, 0.1 * decay * self.boost * scale / 4
-        ):
-            x = min(x, 2 * self.radial**2 - 1)
-        x = min(x + 4 * max(-self.radial, 0) * max(-x, 0), 1)
-        self.record_agreement(x, compute_cosine(theta, step), 0, self.log_damping)
-        exponent = math.sqrt(self.mean_size / self.size) if self.size else 0
-        self.limit_boost((max(norm(theta), scale) / (decay * scale)) ** exponent)
-        self.size = self.compute_reference_size(size, self.size)
-        self.rms = compute_rms(theta)
-        self.length = compute_rms(d) * min(boosted, max(scale, self.rms))
-        self.update_scale(theta)
-        self.t += 1
-        return -d * element_scales - relative_step * decay * self.weight_decay * theta
+        scaled = compute_scales(theta) * d
+        update = -self.compute_rate(d) * scaled
+        shrinkage = self.weight_decay * self.relative_step * theta
+        slope = divide(-g @ step, norm(step))
+        self.radial_sign += 0.03 * (np.sign(theta @ step) - self.radial_sign)
+        self.record_step(slope, g, d, step, update, norm(scaled) / norm(d))
+        return update - shrinkage
 
 
 class ScalarRate(Bound):
     def __init__(self, alpha=0.99, delta=1e-4, amplification=1.9):
-        super().__init__()
+        super().__init__(
+            0.1, warmup=0.015, margin=-0.05, decay_steps=70, peak_decay=2.5
+        )
         self.alpha, self.delta, self.amplification = alpha, delta, amplification
-        self.reference = self.last_change = self.violation = self.last_short = 0.0
-        self.noise, self.initial_change, self.alignment = 1.0, 1.0, 0.7
+        self.noise, self.alignment = 1, 0.7
+        self.floor = self.curvature = self.last_short = self.last_norm = 0
+        self.reference = self.reference_weight = 0
 
-    def measure_inexactness(self, g, reference, step):
-        t, y = self.t, g - reference
-        change = min(y @ y / (g @ g + reference @ reference), 1)
-        recent = max(change, self.last_change) if t > 1 else change
-        self.noise = min(min(recent, 1.1 * self.noise) + 1e-5, 1)
-        self.last_change = change
-        self.initial_change = min(self.initial_change, change if t < 3 else 1)
-        violation = (y @ step <= 0 or norm(step) > 2 * self.length) * t / (t + 100)
-        self.violation += 8 / (100 + t) * (violation - self.violation)
-        return min(max(self.initial_change, self.violation**3) / 0.05, 1)
+    def record_input(self, g, y, step):
+        change = y @ y / (g @ g + (g - y) @ (g - y))
+        if self.t and norm(y) > 100 * self.curvature * norm(step):
+            self.floor = max(self.floor, change)
+        self.curvature = max(self.curvature, divide(norm(y), norm(step)))
+        self.noise = max(min(change, 1.1 * self.noise) + 1e-5, self.floor)
 
-    def select_secant(self, g, y, d, step, metric):
-        curvature, last_short = max(y @ step, 0), self.last_short
-        long = step @ (step / metric) / curvature if curvature else 0
+        usual_norms = math.sqrt(self.average("change", y @ y) * self.means["grad"])
+        product = divide(-y @ step, norm(step)) * self.last_norm
+        self.average("lag", divide(product, max(norm(y) * self.last_norm, usual_norms)))
+        self.last_norm = norm(g)
+
+    def select_secant(self, y, step, metric):
+        curvature, last_short = y @ step, self.last_short
+        long = divide(step @ (step / metric), curvature)
         self.last_short = short = curvature / (y @ (metric * y))
         is_long = short >= self.alignment * long
         self.alignment = 0.7 if is_long else 0.3 * self.alignment
-        rate = long if is_long else min(short, last_short or np.inf)
-        rate = rate if curvature else norm(g) / norm(y) * norm(step) / norm(d)
-        return rate, is_long
+        if curvature <= 0:
+            return math.sqrt(step @ (step / metric) / (y @ (metric * y)))
+        return long if is_long else min(short, last_short if last_short > 0 else short)
 
     def __call__(self, g, theta, step, gap):
+        g, reference = self.clip_gradient(g), self.reference + 0 * g
         d = compute_direction(g, step, gap, self.alpha, self.delta)
         metric = compute_metric(step, self.alpha, self.delta)
         d *= g @ d / (d @ (d / metric))
-        skew = 1 - g @ d / (g @ (metric * g))
-        self.update_scale(theta)
-        scale, reference = self.scale, self.reference + 0 * g
-        e = self.measure_inexactness(g, reference, step)
-        q, decay = self.noise, (1 + self.t / 100) ** -0.5
-        lag_discount = min(q / self.initial_change, 1) ** 2
-        raw_noise = lag_discount * q
-        x, radial = compute_cosine(g, reference), compute_cosine(theta, step)
-        self.record_agreement(x, radial, peak_decay=e * lag_discount * max(q, 0.11))
+        scale = compute_scales(theta) @ d**2 / (d @ d)
+        lag_factor = 0.1 ** np.clip(self.means["lag"] / 0.03, 0, 1)
 
-        size, tree_size = (
-            compute_rms(d) / scale,
-            compute_rms(d) / max(compute_rms(theta), scale),
-        )
-        drift = e * raw_noise * self.mean_agreement * size / tree_size
-        bound = 0.2 * self.attenuation * max(decay, drift / 2)
-        bound /= self.compute_reference_size(size, self.mean_size, max(e, 0.11))
-        bound /= max(size / self.mean_size / 2, 1)
-        limit = max(
-            max((1 - e) ** 2, raw_noise)
-            / compute_rms(d / np.maximum(scale, abs(theta))),
-            max(raw_noise * self.radial**2, 0.016) / tree_size,
-        )
-        self.limit_boost(limit / (q * bound))
-        bound *= self.boost
+        self.record_input(g, g - reference, step)
+        secant = self.select_secant(g - reference, step, metric)
+        bound = self.amplification * lag_factor * scale * self.compute_rate(d)
+        is_exact = self.noise < 0.05
+        rate = secant if is_exact and secant else bound * (1 if self.t else 0.003)
+        rate = min(rate, self.decay * scale * norm(d, 1) / (d @ d))
 
-        secant, is_long = self.select_secant(g, g - reference, d, step, metric)
-        lower = self.amplification * q ** (0.5 if is_long else 2) * bound / (1 + e)
-        rate = min(max(secant, lower), max(q, 0.11) / max(q, e) ** 2 * bound)
-        long_step = skew * (1 - q) * self.amplification * 0.2 * decay
-        long_step *= math.sqrt(self.mean_size / self.peak_size)
-        rate = min(max(rate, is_long * long_step / tree_size), limit)
-        self.t, self.length = self.t + 1, rate * norm(d)
-        self.reference = g + (self.t >= 3) * min(2 * q**2, 0.97) * (reference - g)
+        weight = 0 if is_exact else 0.97 * self.reference_weight
+        weight = min(weight, rate / (1 - 0.97**0.5))
+        self.reference_weight = weight + rate
+        self.reference = (weight * reference + rate * g) / self.reference_weight
+        slope = divide(g @ reference, norm(reference))
+        self.record_step(slope, g, d, step, rate * d, scale)
         return -rate * d

@@ -1,6 +1,5 @@
 """The optimizers against NumPy, the directions against mpmath, α = 1 against Optax."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,11 +10,9 @@ import mpmath
 import numpy as np
 import optax
 import pytest
+from jax.extend import core
 
 import optax_fractional as of
-from optax_fractional._rates.bound import BoundConfig
-from optax_fractional._rates.leaf_rate import LeafRateConfig
-from optax_fractional._rates.secant_rate import SecantRateConfig
 from tests.support import reference
 from tests.support.cases import GrowingBound
 
@@ -70,7 +67,7 @@ SETTINGS = {
     "exact": Setting(0.0),
     "noisy": Setting(0.3),
     "warm-up and decay": Setting(0.3, lambda t: min((t + 1) / 20, 40 / (t + 1), 1.0)),
-    "amplified": Setting(0.3, lambda t: 3.0 if t % 30 < 3 else 0.9),
+    "amplified": Setting(0.3, lambda t: 4.0 if t % 30 < 3 else 0.9),
     "far": Setting(30.0, distance=1e3),
 }
 
@@ -147,7 +144,15 @@ def test_order_one_is_sgd(derivative, momentum):
     np.testing.assert_allclose(ours, compute_updates(optax.sgd(0.1, **momentum)), 1e-12)
 
 
-def test_both_rates_have_at_most_25_constants():
-    configs = BoundConfig, LeafRateConfig, SecantRateConfig
-    fields = [field for config in configs for field in dataclasses.fields(config)]
-    assert sum(field.type in (int, float) for field in fields) <= 25
+def count_min_and_max_operations(jaxpr):
+    names = "min", "max", "reduce_min", "reduce_max", "clamp"
+    own_count = sum(equation.primitive.name in names for equation in jaxpr.eqns)
+    return own_count + sum(map(count_min_and_max_operations, core.subjaxprs(jaxpr)))
+
+
+@pytest.mark.parametrize("make_optimizer", [of.ap_fogdl, of.ap_fogdl_adam])
+def test_an_update_has_at_most_32_min_and_max_operations(make_optimizer):
+    """Each is a branch of the rule that a reader has to follow."""
+    optimizer, params = make_optimizer(), jnp.ones((4, 3))
+    traced = jax.make_jaxpr(optimizer.update)(params, optimizer.init(params), params)
+    assert 0 < count_min_and_max_operations(traced.jaxpr) <= 32

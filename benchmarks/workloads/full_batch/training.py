@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +25,19 @@ class Curves(NamedTuple):
 
 
 def compile_runs(
-    problem: Problem, run_seed: Callable[[optax.Params, tuple, jax.Array], jax.Array]
-) -> Callable[[float], Curves]:
-    """`run_seed` maps the initial parameters, the data and the rate to the losses."""
+    problem: Problem,
+    run_seed: Callable[[optax.Params, tuple, Any], jax.Array],
+    example: Any = 1.0,
+) -> Callable[[Any], Curves]:
+    """`run_seed` maps the initial parameters, the data and the rate to the losses.
+
+    The rate is traced, and may be any tree like `example`.
+    """
     initialize_params = jax.jit(
         lambda seed: problem.init(jax.random.split(jax.random.key(seed))[0])
     )
     starts = [initialize_params(seed) for seed in range(SEED_COUNT)]
-    compiled = jax.jit(run_seed).lower(starts[0], problem.data, 1.0).compile()
+    compiled = jax.jit(run_seed).lower(starts[0], problem.data, example).compile()
 
     def run_seeds(rate: float) -> Curves:
         losses, seconds = [], []
@@ -49,8 +54,8 @@ def compile_runs(
 
 
 def compile_optimizer(
-    problem: Problem, create_optimizer: OptimizerFactory
-) -> Callable[[float], Curves]:
+    problem: Problem, create_optimizer: OptimizerFactory, example: Any = 1.0
+) -> Callable[[Any], Curves]:
     """Returns a function from the learning rate to the curves of all seeds."""
 
     def run_seed(params: optax.Params, data: tuple, rate: jax.Array) -> jax.Array:
@@ -65,7 +70,7 @@ def compile_optimizer(
         carry = params, optimizer.init(params)
         return jax.lax.scan(run_step, carry, length=problem.steps + 1)[1]
 
-    return compile_runs(problem, run_seed)
+    return compile_runs(problem, run_seed, example)
 
 
 def run_lbfgs(problem: Problem) -> Curves:

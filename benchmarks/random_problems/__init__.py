@@ -1,0 +1,1 @@
+"""How often an untuned optimizer fails on randomly drawn supervised problems."""
