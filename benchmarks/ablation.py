@@ -111,7 +111,7 @@ def create_optimizer(
 
 
 def measure_full_batch(name: str, settings: list[Values]) -> list[float]:
-    """Returns each setting's geometric mean of the steps on the development problems."""
+    """Returns each setting's geometric mean of steps on the development problems."""
 
     def create_traced(learning_rate: Any) -> optax.GradientTransformation:
         return create_optimizer(name, 1.0, learning_rate)

@@ -64,7 +64,7 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
-def compute_averaging_weight(horizon_ratio: ArrayLike, count: jax.Array) -> jax.Array:
+def compute_averaging_weight(horizon_ratio: float, count: jax.Array) -> jax.Array:
     """Returns the weight of value number `count` + 1 in a running mean.
 
     It starts at 1, so the mean has no bias, and early values fade as a high power of

@@ -81,11 +81,11 @@ class GlobalLeaf(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The arguments of an optimizer that say what its leaves are and where they lie.
+    """The arguments of an optimizer that describe its leaves and their sharding.
 
     Attributes:
-        has_slices: Whether the slices of a stack are separate. That needs to be known
-            for each dimension whether a manual axis splits it.
+        has_slices: Whether each slice of a stack has its own statistics, which needs
+            the manual axes of each dimension.
     """
 
     axis_name: Any = None
@@ -132,7 +132,8 @@ class SliceReducer:
         self.dtype = get_statistics_dtype(params)
         self._structure = jax.tree.structure(params)
         arrays = self.list_leaves(params)
-        if not self._structure.num_leaves:
+        self._leaf_count = len(jax.tree.leaves(params))
+        if not self._leaf_count:
             params, placement = arrays, Placement()
         self.leaves = leaves = placement.describe_leaves(params)
 
@@ -211,9 +212,11 @@ class SliceReducer:
         leaf_order, arrays = np.concatenate(batches), [*itertools.chain(*array_lists)]
         columns = zip(*(arrays[index] for index in np.argsort(leaf_order)), strict=True)
         order = np.argsort(np.concatenate([ranges[index] for index in leaf_order]))
-        leaf_count = self._structure.num_leaves
-        return [self._structure.unflatten(x[:leaf_count]) for x in columns], (
-            jax.tree.map(lambda *x: jnp.concatenate(x, dtype=self.dtype)[order], *sums)
+        results = [
+            jax.tree.unflatten(self._structure, x[: self._leaf_count]) for x in columns
+        ]
+        return results, jax.tree.map(
+            lambda *x: jnp.concatenate(x, dtype=self.dtype)[order], *sums
         )
 
     def sum_terms[T](self, compute_terms: Callable[..., T], *trees: Any) -> T:

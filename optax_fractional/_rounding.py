@@ -29,7 +29,8 @@ def _round_update(
 ) -> jax.Array:
     target = jax.lax.stop_gradient(param + update).astype(jnp.float32)
     bits, limits = target.view(jnp.uint32), jnp.finfo(dtype)
-    min_spacing = max(float(limits.smallest_subnormal), jnp.finfo(jnp.float32).tiny)
+    # XLA flushes the subnormal numbers of float32, and so those of bfloat16, to 0.
+    min_spacing = max(float(limits.smallest_subnormal), float(jnp.finfo("f4").tiny))
     spacing = (bits & _EXPONENT_MASK).view(jnp.float32) * float(limits.eps)
     spacing = jnp.maximum(spacing, min_spacing)
     rounded = spacing * jnp.floor(target / spacing + _hash_to_fraction(bits, count))

@@ -141,7 +141,7 @@ def scale_by_adam_with_memory(
             for leaves in zip(grads, *moments, strict=True)
         ]
         directions, mu, memory = (
-            structure.unflatten(result[index] for result in results)
+            jax.tree.unflatten(structure, [result[index] for result in results])
             for index in range(3)
         )
         count = optax.safe_increment(state.moment_count)

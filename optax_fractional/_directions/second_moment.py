@@ -104,7 +104,7 @@ class FactoredMoment:
                 leaves, arrays, sizes, starts, strict=True
             )
         ]
-        means = structure.unflatten(mean for mean, _ in results)
+        means = jax.tree.unflatten(structure, [mean for mean, _ in results])
         return means, jnp.concatenate([x for _, x in results]) if results else nu
 
     def compress(self, full_nu: optax.Updates) -> jax.Array:

@@ -122,6 +122,7 @@ def convert_rate(weight_dimension_numbers: Any, node: StoredNode, like: Any) -> 
     )
     reducer = SliceReducer(params, placement)
 
+    nodes: dict[str, Any]
     if isinstance(like, ScaleByApFogdlState):
         run = formats.locate_scalar_run(node)
         nodes = {"prev_grads": run.fields.get_child("prev_grads")}

@@ -1,6 +1,5 @@
 """The scales and the first warm-up factors, from the initial parameters."""
 
-import itertools
 import math
 
 import jax
@@ -38,8 +37,8 @@ def _measure_dispersion(
         length = jnp.asarray(math.prod(shape[axis] for axis in other), sums.dtype)
         return shares.var(side).ravel() * length / 2
 
-    sides = itertools.permutations([layout.input_axes, layout.output_axes])
-    return sum(itertools.starmap(measure_side, sides)) / 2
+    rows, columns = layout.input_axes, layout.output_axes
+    return (measure_side(rows, columns) + measure_side(columns, rows)) / 2
 
 
 @jax.numpy_dtype_promotion("standard")

@@ -41,7 +41,7 @@ def add_weight_decay(
 ) -> optax.Updates:
     """Adds `weight_decay * params` where `mask` is true, with no state."""
     params = _trees.align_tree("params", params, updates, jnp.zeros_like)
-    flags = jax.tree.structure(params).unflatten(evaluate_mask(mask, params))
+    flags = jax.tree.unflatten(jax.tree.structure(params), evaluate_mask(mask, params))
     if is_constant_zero(weight_decay):
         return updates
     return jax.tree.map(

@@ -155,8 +155,9 @@ def scale_by_scalar_rate(
         projection = jnp.ones((), reducer.dtype)
         if derivative.name == "riemann_liouville":
             # This d does not vanish with g, so it is scaled to P·g's projection on it.
-            trees = grads, directions, metrics
-            terms = reducer.sum_terms(_compute_projection_terms, *trees)
+            terms = reducer.sum_terms(
+                _compute_projection_terms, grads, directions, metrics
+            )
             projection = safe_divide(*map(jnp.sum, terms))
             directions = optax.tree.scale(projection, directions)
 
@@ -213,7 +214,7 @@ def scale_by_scalar_rate(
             secant_config, secant_state, rate, sample_count
         )
         is_valid = (sums.grad_square > 0) & jnp.isfinite(sums.grad_square)
-        statistics = optax.tree.where(
+        bound_state, secant_state, sensitivity = optax.tree.where(
             is_valid,
             (bound.update_bound(config, old, record), secant_state, sensitivity),
             (old, state.secant_state, state.peak_sensitivity),
@@ -229,7 +230,9 @@ def scale_by_scalar_rate(
             _trees.store_params(params, state.prev_params),
             jax.tree.map(update_reference, grads, state.prev_grads),
             state.scales,
-            *statistics,
+            bound_state,
+            secant_state,
+            sensitivity,
             diagnostics=diagnostics.summarize_step(
                 reducer,
                 old,
