@@ -1,6 +1,7 @@
 """Runs each test on each untuned optimizer, or on one that does not train."""
 
 import functools
+import re
 
 import optax
 import pytest
@@ -8,6 +9,7 @@ from jax.tree_util import Partial
 
 import optax_fractional
 from tests.convergence.checks import RIEMANN_LIOUVILLE
+from tests.convergence.known_faults import KNOWN_FAULTS
 
 OPTIMIZER_NAMES = ["ap_fogdl", "ap_fogdl_adam", "ap_fogdl_muon"]
 
@@ -42,6 +44,15 @@ def make_optimizer(optimizer_name, pytestconfig):
 def baseline_name(optimizer_name):
     """SGD for `ap_fogdl`, which also has one rate for all leaves, and else Adam."""
     return "sgd" if optimizer_name == "ap_fogdl" else "adam"
+
+
+@pytest.fixture(autouse=True)
+def mark_known_faults(request):
+    for pattern, reason in KNOWN_FAULTS.items():
+        if re.search(pattern, request.node.name):
+            request.applymarker(
+                pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False)
+            )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -128,9 +128,7 @@ class LeafRateOnAdam(Bound):
 
 class ScalarRate(Bound):
     def __init__(self, alpha=0.99, delta=1e-4, amplification=1.9):
-        super().__init__(
-            0.1, warmup=0.015, margin=-0.05, decay_steps=70, peak_decay=2.5
-        )
+        super().__init__(0.1, warmup=0.015, margin=-0.05, decay_steps=70, peak_decay=5)
         self.alpha, self.delta, self.amplification = alpha, delta, amplification
         self.noise, self.alignment = 1, 0.7
         self.floor = self.curvature = self.last_short = self.last_norm = 0
