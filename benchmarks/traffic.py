@@ -74,7 +74,9 @@ def measure_traffic(
 ) -> float:
     """Returns the elements that one device receives, over those of `shapes`."""
     program = compile_update(optimizer, shapes, axis_type)
-    return count_received_elements(program) / optax.tree.size(shapes)
+    return count_received_elements(program) / sum(
+        leaf.size for leaf in jax.tree.leaves(shapes)
+    )
 
 
 def count_matmul_flops(program: jax.stages.Compiled) -> int:

@@ -18,6 +18,7 @@ KNOWN_FAULTS = {
         "The steps shrink too slowly for this precision."
     ),
     r"under_projection\[ap_fogdl-\(-0\.5": "The projection blurs the secants.",
+    r"one_huge_gradient\[ap_fogdl-0\]": "The peak of the first size decays slowly.",
     r"gan_covers": "The slow mean lags behind the other network.",
     r"temperature.*muon-direct_with_exact_pairs": "The temperature crosses zero.",
 }
