@@ -56,6 +56,15 @@ def _list_factors(leaf: GlobalLeaf) -> list[Reduction]:
     return [leaf.keep_dimensions(layout.stack_axes + side) for side in sides]
 
 
+def _replicate(vector: jax.Array) -> jax.Array:
+    """Stops the compiler from sharing a sharding between leaves through `vector`."""
+    mesh = jax.typeof(vector).sharding.mesh
+    if not mesh.are_all_axes_auto:
+        return vector
+    sharding = jax.sharding.NamedSharding(mesh, jax.P())
+    return jax.lax.with_sharding_constraint(vector, sharding)
+
+
 def _sum_factors(leaf: GlobalLeaf, squares: jax.Array) -> list[jax.Array]:
     return [factor.sum(squares) for factor in _list_factors(leaf)]
 
@@ -65,7 +74,7 @@ def _update_factors(
     leaf: GlobalLeaf, grad: jax.Array, stored: jax.Array, weight: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     sums = jnp.concatenate(_sum_factors(leaf, square_modulus(grad)))
-    stored = (1 - weight) * stored + weight * sums
+    stored = _replicate((1 - weight) * stored + weight * sums)
     if leaf.layout.kind == "vector":
         return leaf.elements.broadcast(stored), stored
     rows, columns = _list_factors(leaf)
@@ -105,7 +114,7 @@ class FactoredMoment:
             )
         ]
         means = jax.tree.unflatten(structure, [mean for mean, _ in results])
-        return means, jnp.concatenate([x for _, x in results]) if results else nu
+        return means, _replicate(jnp.concatenate([x for _, x in results] or [nu]))
 
     def compress(self, full_nu: optax.Updates) -> jax.Array:
         """Returns the `nu` that stands for that of `FullMoment`."""
