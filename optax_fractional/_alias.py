@@ -317,7 +317,7 @@ def ap_fogdl_muon(
     eps: ArrayLike = 1e-7,
     nesterov: bool = True,
     mu_dtype: DTypeLike | None = None,
-    memory_weight: ArrayLike = 0.0,
+    memory_weight: ArrayLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     diffusion_decay: ArrayLike = 2.0,
@@ -341,7 +341,8 @@ def ap_fogdl_muon(
         eps: As in `ap_fogdl_adam`.
         nesterov: As in `ap_fogdl_adam`.
         mu_dtype: As in `ap_fogdl_adam`.
-        memory_weight: As in `ap_fogdl_adam`.
+        memory_weight: As in `ap_fogdl_adam`. With `None` there is no memory, also under
+            `optax.inject_hyperparams`.
         weight_decay: As in `ap_fogdl_adam`.
         weight_decay_mask: As in `ap_fogdl_adam`.
         diffusion_decay: As in `ap_fogdl_adam`.
@@ -375,7 +376,7 @@ def ap_fogdl_muon(
             eps=eps,
             nesterov=nesterov,
             mu_dtype=mu_dtype,
-            memory_weight=memory_weight,
+            memory_weight=0.0 if memory_weight is None else memory_weight,
         ),
         scale_by_orthogonalization(
             weight_dimension_numbers=weight_dimension_numbers,

@@ -65,7 +65,8 @@ def read_tree(
         return converted
     if isinstance(like, optax.InjectStatefulHyperparamsState):
         # A hyperparameter that the stored run lacks takes the optimizer's value.
-        hyperparams = like.hyperparams | node.get_child("hyperparams").list_children()
+        stored = node.get_child("hyperparams").list_children()
+        hyperparams = {k: stored.get(k, v) for k, v in like.hyperparams.items()}
         node = node._replace(value=node.list_children() | {"hyperparams": hyperparams})
     if isinstance(like, jax.Array):
         return node.read_array(like)
