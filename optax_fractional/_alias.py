@@ -313,7 +313,7 @@ def ap_fogdl_muon(
     delta: ArrayLike = DELTA,
     terminal: Terminal = None,
     b1: ArrayLike = 0.92,
-    b2: ArrayLike = 0.99,
+    b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-7,
     nesterov: bool = True,
     mu_dtype: DTypeLike | None = None,

@@ -71,3 +71,8 @@ def compute_averaging_weight(horizon_ratio: float, count: jax.Array) -> jax.Arra
     the count, so a huge first value is soon forgotten.
     """
     return horizon_ratio / (horizon_ratio + count)
+
+
+def update_mean(mean: jax.Array, value: ArrayLike, weight: ArrayLike) -> jax.Array:
+    """Returns a running mean after `value`. Unlike a difference, it cancels nothing."""
+    return (1 - weight) * mean + weight * value

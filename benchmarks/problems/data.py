@@ -1,18 +1,11 @@
-"""Real data sets from scikit-learn, Python's documentation and Debian."""
+"""Real data sets from scikit-learn and Python's documentation."""
 
 import collections
-import gzip
-import os
-import pathlib
 import re
 from pydoc_data import topics
 
 import numpy as np
 from sklearn import datasets
-
-FASHION_MNIST_DIRECTORY = pathlib.Path(
-    os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
-)
 
 
 def load_table(name: str, *, standardize: bool = True) -> tuple[np.ndarray, np.ndarray]:
@@ -31,24 +24,6 @@ def load_digits(row_count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
 def load_photograph() -> np.ndarray:
     """A 107 × 160 grey photograph with values in [0, 1]."""
     return datasets.load_sample_image("china.jpg")[::4, ::4].mean(-1) / 255
-
-
-def load_fashion_mnist(row_count: int = 20_000) -> tuple[np.ndarray, np.ndarray]:
-    """Fashion-MNIST (Xiao, Rasul and Vollgraf) pooled to 196 pixels, and labels."""
-    if not FASHION_MNIST_DIRECTORY.is_dir():
-        raise SystemExit(
-            f"{FASHION_MNIST_DIRECTORY} is missing. Install Debian's "
-            "dataset-fashion-mnist, or set FASHION_MNIST to a directory with the data "
-            "set's train-*.gz files."
-        )
-
-    def read_array(name: str, header_size: int) -> np.ndarray:
-        with gzip.open(FASHION_MNIST_DIRECTORY / f"train-{name}-ubyte.gz") as file:
-            return np.frombuffer(file.read(), np.uint8, offset=header_size)
-
-    images = read_array("images-idx3", 16).reshape(-1, 14, 2, 14, 2)[:row_count]
-    labels = read_array("labels-idx1", 8)[:row_count].astype(int)
-    return images.mean((2, 4)).reshape(row_count, -1) / 255, labels
 
 
 def load_text(

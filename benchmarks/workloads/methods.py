@@ -24,6 +24,7 @@ class Method:
         is_baseline: Whether its runs are independent of this library's code.
         is_tuned: Whether the rate is searched; other methods ignore it.
         is_timed: Whether the tables report its wall time.
+        weight_dtype: The dtype in which the weights are stored between steps.
         get_evaluation_params: Maps the final state and parameters to those scored.
     """
 
@@ -31,6 +32,7 @@ class Method:
     is_baseline: bool = False
     is_tuned: bool = False
     is_timed: bool = True
+    weight_dtype: str = "float32"
     get_evaluation_params: Callable[[optax.OptState, optax.Params], optax.Params] = (
         lambda state, params: params
     )
@@ -155,4 +157,9 @@ METHODS = {
     ),
     "ap_fogdl_adam_alpha_1": define_fractional_method("ap_fogdl_adam", alpha=1.0),
     "ap_fogdl_muon_alpha_1": define_fractional_method("ap_fogdl_muon", alpha=1.0),
+    "ap_fogdl_muon_bfloat16": dataclasses.replace(
+        define_fractional_method("ap_fogdl_muon"),
+        is_timed=False,
+        weight_dtype="bfloat16",
+    ),
 }

@@ -22,18 +22,21 @@ def train(
 ) -> optax.Params:
     """Trains from `params` for `step_count` steps; returns the parameters to score."""
     optimizer = method.create_optimizer(rate, step_count)
+    like, params = params, optax.tree.cast(params, method.weight_dtype)
+
+    def compute_loss(params: optax.Params, key: jax.Array) -> jax.Array:
+        return problem.compute_batch_loss(optax.tree.cast_like(params, like), data, key)
 
     def run_step(
         step: jax.Array, carry: tuple[optax.OptState, optax.Params]
     ) -> tuple[optax.OptState, optax.Params]:
         state, params = carry
-        batch_key = jax.random.fold_in(key, step)
-        grads = jax.grad(problem.compute_batch_loss)(params, data, batch_key)
+        grads = jax.grad(compute_loss)(params, jax.random.fold_in(key, step))
         updates, state = optimizer.update(grads, state, params)
         return state, optax.apply_updates(params, updates)
 
     carry = jax.lax.fori_loop(0, step_count, run_step, (optimizer.init(params), params))
-    return method.get_evaluation_params(*carry)
+    return optax.tree.cast_like(method.get_evaluation_params(*carry), like)
 
 
 class Trainer:

@@ -17,6 +17,7 @@ from optax_fractional._numerics import (
     is_constant_zero,
     safe_divide,
     safe_sqrt,
+    update_mean,
 )
 
 
@@ -71,10 +72,10 @@ def _update_leaf(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Returns the direction, `mu` and the slow mean."""
     mu_weight, slow_weight, memory_weight, max_slow_ratio, eps = coefficients
-    mu = (1 - mu_weight) * mu + mu_weight * grad
-    mean = (1 - mu_weight) * mu + mu_weight * grad if nesterov else mu
+    mu = update_mean(mu, grad, mu_weight)
+    mean = update_mean(mu, grad, mu_weight) if nesterov else mu
     if slow_mu is not None:
-        slow_mu = (1 - slow_weight) * slow_mu + slow_weight * grad
+        slow_mu = update_mean(slow_mu, grad, slow_weight)
         mean += memory_weight * clip_modulus(slow_mu, max_slow_ratio * jnp.abs(mu))
     direction = safe_divide(mean, safe_sqrt(mean_square) + eps)
     return direction.astype(grad.dtype), mu, slow_mu

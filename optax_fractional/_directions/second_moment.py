@@ -12,8 +12,10 @@ import optax
 from optax_fractional import _xla
 from optax_fractional._numerics import (
     get_statistics_dtype,
+    multiply_conjugate,
     safe_divide,
     square_modulus,
+    update_mean,
 )
 from optax_fractional._reductions import GlobalLeaf, Placement, Reduction
 
@@ -30,7 +32,8 @@ class SecondMoment(Protocol):
 
 @jax.jit
 def _average_square(grad: jax.Array, mean: jax.Array, weight: jax.Array) -> jax.Array:
-    return (1 - weight) * mean + weight * square_modulus(grad)
+    # The rate sums |grad|² too, and XLA would store a shared square in a temporary.
+    return (1 - weight) * mean + multiply_conjugate(grad, weight * grad)
 
 
 class FullMoment:
@@ -74,7 +77,7 @@ def _update_factors(
     leaf: GlobalLeaf, grad: jax.Array, stored: jax.Array, weight: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     sums = jnp.concatenate(_sum_factors(leaf, square_modulus(grad)))
-    stored = _replicate((1 - weight) * stored + weight * sums)
+    stored = _replicate(update_mean(stored, sums, weight))
     if leaf.layout.kind == "vector":
         return leaf.elements.broadcast(stored), stored
     rows, columns = _list_factors(leaf)

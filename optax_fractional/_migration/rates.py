@@ -76,8 +76,9 @@ def _measure_relative_step(
     magnitudes, squares, abs_sums = reducer.sum_terms(
         _compute_step_terms, params, getattr(state, "prev_grads", params)
     )
-    scales = state.scales * bound.compute_scale_factor(
-        config, reducer.average(magnitudes), state.scales
+    max_scales = state.scales * state.bound_state.scale_limit
+    scales = bound.compute_scales(
+        config, reducer.average(magnitudes), state.scales, max_scales
     )
     if isinstance(state, ScaleByApFogdlState):
         # The step had about the shape of the stored gradient.

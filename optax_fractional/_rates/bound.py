@@ -14,6 +14,7 @@ from optax_fractional._numerics import (
     compute_averaging_weight,
     safe_divide,
     safe_sqrt,
+    update_mean,
 )
 
 
@@ -24,8 +25,13 @@ class BoundConfig(NamedTuple):
         max_relative_step: The bound on step / scale, before any factor lowers it.
         shape_scale: The least scale of n elements, in units of n^(−1/4).
         magnitude_weight: An element's scale is at least this times its magnitude.
-        max_scale_factor: The limit of an element's scale over σ. From there on, even a
-            constant gradient makes it grow only linearly.
+        initial_scale_limit: The first limit of an element's scale over σ.
+        max_scale_limit: The largest such limit. From there on, even a constant gradient
+            makes an element grow only linearly.
+        growth_share: The limit rises while more than this share of ‖g‖² points away
+            from zero, or toward it.
+        growth_rate: The rise of its logarithm per unit of the excess share.
+        radial_weight: The weight of the newest share in its running mean.
         initial_warmup: The first warm-up factor, small enough for trained weights.
         fresh_warmup: That of an untrained matrix whose RMS is σ.
         max_fresh_dispersion: A matrix counts as untrained if the norms of its rows and
@@ -36,40 +42,48 @@ class BoundConfig(NamedTuple):
         damping_rate: The change of the damping's logarithm per unit of cosine.
         overshoot_cosine: The damping falls while cos(−g, Δ) is below minus this.
         max_amplification: A step that a later transform lengthens by more than this
-            factor counts as an overshoot, whatever the gradient.
+            factor lowers the damping.
+        amplified_damping_rate: The fall of its logarithm in each such step.
         min_amplified_step: Such a step does not count below this fraction of the bound.
-        radial_weight: The weight of the newest sign of ⟨θ, Δ⟩ in its running mean.
         decay_steps: The step count at which the bound starts to decay.
-        restart_rate: The fall of that count's logarithm per unit of a new slope.
+        restart_slope: A lasting slope of this many RMS norms lowers that count.
         takeover_ratio: A schedule that falls by a factor of e in this many times the
             steps so far leaves 1/e of the annealing to the bound.
         horizon_ratio: A running mean at step t spans about t / this steps.
         max_peak_ratio: The factor by which a shrinking direction can raise the rate.
         peak_decay: The peak of the direction's size decays as t to minus this power.
+        min_evenness: The least factor on the steps where rare batches dominate.
+        unevenness_power: `diffusion_decay` is divided by that factor to this power.
         clip_ratio: The limit of a gradient's elements, over √t times its RMS norm.
     """
 
     max_relative_step: float = 0.1
     shape_scale: float = 0.45
     magnitude_weight: float = 0.33
-    max_scale_factor: float = 1e6
+    initial_scale_limit: float = 3.0
+    max_scale_limit: float = 1e6
+    growth_share: float = 0.6
+    growth_rate: float = 0.15
+    radial_weight: float = 0.03
     initial_warmup: float = 0.03
-    fresh_warmup: float = 0.3
+    fresh_warmup: float = 0.0
     max_fresh_dispersion: float = 2.0
-    restart_rate: float = 1.0
     warmup_rate: float = 0.15
     slope_margin: float = 0.1
     min_slope_sum: float = -2.0
     damping_rate: float = 0.15
     overshoot_cosine: float = 0.2
     max_amplification: float = 3.0
+    amplified_damping_rate: float = 0.03
     min_amplified_step: float = 0.1
-    radial_weight: float = 0.03
     decay_steps: float = 100.0
+    restart_slope: float = 1.5
     takeover_ratio: float = 8.0
     horizon_ratio: float = 8.0
     max_peak_ratio: float = 3.5
     peak_decay: float = 0.0
+    min_evenness: float = 0.1
+    unevenness_power: float = 4.0
     clip_ratio: float = 10.0
 
 
@@ -79,7 +93,10 @@ class BoundState(NamedTuple):
     Attributes:
         sample_count: The number of steps in the running means.
         decay_count: The number of steps that no schedule annealed.
-        mean_radial_sign: Near −1 while ‖θ‖ keeps falling.
+        scale_limit: The limit of an element's scale over σ.
+        mean_outward_share: Near 1 while the gradient keeps pushing θ away from zero.
+        last_grad_norm: The last ‖g‖ that was not 0.
+        mean_norm_product: The running mean of ‖g‖ times that.
         slope_sum: The CUSUM statistic of the warm-up, since it was last positive.
     """
 
@@ -90,7 +107,10 @@ class BoundState(NamedTuple):
     log_warmup: jax.Array
     slope_sum: jax.Array
     log_damping: jax.Array
-    mean_radial_sign: jax.Array
+    scale_limit: jax.Array
+    mean_outward_share: jax.Array
+    last_grad_norm: jax.Array
+    mean_norm_product: jax.Array
     mean_slope_square: jax.Array
     mean_grad_square: jax.Array
     mean_direction_square: jax.Array
@@ -98,17 +118,16 @@ class BoundState(NamedTuple):
     peak_size: jax.Array
 
 
-def init_bound(warmup: jax.Array) -> BoundState:
+def init_bound(warmup: jax.Array, scale_limit: jax.Array) -> BoundState:
     state = BoundState(*(jnp.zeros_like(warmup) for _ in BoundState._fields))
-    return state._replace(log_warmup=jnp.log(warmup))
+    return state._replace(log_warmup=jnp.log(warmup), scale_limit=scale_limit)
 
 
-def compute_scale_factor(
-    config: BoundConfig, param: jax.Array, scale: jax.Array
+def compute_scales(
+    config: BoundConfig, param: jax.Array, min_scale: jax.Array, max_scale: jax.Array
 ) -> jax.Array:
-    """Returns each element's scale over σ, which lets it reach a distant optimum."""
-    factor = config.magnitude_weight / scale * jnp.abs(param)
-    return jnp.clip(factor, 1, config.max_scale_factor)
+    """Returns each element's scale, whose growth lets it reach a distant optimum."""
+    return jnp.clip(config.magnitude_weight * jnp.abs(param), min_scale, max_scale)
 
 
 def compute_grad_limit(config: BoundConfig, state: BoundState) -> jax.Array:
@@ -126,32 +145,45 @@ def compute_decay(config: BoundConfig, state: BoundState) -> jax.Array:
     return jax.lax.rsqrt(1 + state.decay_count / config.decay_steps)
 
 
-def compute_relative_step(config: BoundConfig, state: BoundState) -> jax.Array:
-    """Returns the bound on step / scale."""
-    factor = jnp.exp(state.log_warmup + state.log_damping)
-    return config.max_relative_step * factor * compute_decay(config, state)
+def compute_evenness(config: BoundConfig, state: BoundState) -> jax.Array:
+    """Returns about √p if a fraction p of the batches dominates the mean of ‖g‖².
 
-
-def _average(
-    config: BoundConfig, state: BoundState, mean: jax.Array, value: jax.Array
-) -> jax.Array:
-    weight = compute_averaging_weight(config.horizon_ratio, state.sample_count)
-    return (1 - weight) * mean + weight * value
-
-
-def compute_rate(
-    config: BoundConfig, state: BoundState, square: jax.Array, abs_sum: jax.Array
-) -> jax.Array:
-    """Returns η at a scale of 1, for a direction with the sums Σ|d|² and Σ|d|.
-
-    The peak lets the steps shrink with the direction once the data is fitted.
+    It compares consecutive norms, so a norm that changes smoothly gives 1.
     """
-    size = safe_divide(
-        _average(config, state, state.mean_direction_square, square),
-        _average(config, state, state.mean_direction_abs_sum, abs_sum),
+    ratio = safe_divide(state.mean_norm_product, state.mean_grad_square, 1)
+    return jnp.clip(safe_sqrt(ratio), config.min_evenness, 1)
+
+
+class RateTerms(NamedTuple):
+    """What the rate needs besides the present direction d.
+
+    Attributes:
+        past_square: The past's part of the mean of Σ|d|², over the present's weight.
+        past_abs_sum: The same for Σ|d|.
+        min_size: Lets the steps shrink with the direction once the data is fitted.
+    """
+
+    relative_step: jax.Array
+    past_square: jax.Array
+    past_abs_sum: jax.Array
+    min_size: jax.Array
+
+    def compute_rate(self, square: jax.Array, abs_sum: jax.Array) -> jax.Array:
+        """Returns η at a scale of 1, for a direction with the sums Σ|d|² and Σ|d|."""
+        size = safe_divide(self.past_square + square, self.past_abs_sum + abs_sum)
+        return safe_divide(self.relative_step, jnp.maximum(size, self.min_size))
+
+
+def prepare_rate(config: BoundConfig, state: BoundState) -> RateTerms:
+    factor = jnp.exp(state.log_warmup + state.log_damping)
+    factor *= compute_decay(config, state) * compute_evenness(config, state)
+    past_weight = state.sample_count / config.horizon_ratio
+    return RateTerms(
+        config.max_relative_step * factor,
+        past_weight * state.mean_direction_square,
+        past_weight * state.mean_direction_abs_sum,
+        state.peak_size / config.max_peak_ratio,
     )
-    size = jnp.maximum(size, state.peak_size / config.max_peak_ratio)
-    return safe_divide(compute_relative_step(config, state), size)
 
 
 class StepRecord(NamedTuple):
@@ -160,6 +192,8 @@ class StepRecord(NamedTuple):
     Attributes:
         slope: Positive if the gradient g asks for a longer step.
         step_norm: The norm of the last step Δ, which other transforms may have changed.
+        outward_square: The part of ‖g‖² that pushes elements away from zero, less the
+            part that pulls them toward it.
         direction_square: Σ|d|². Over `direction_abs_sum`, Σ|d|, it is the size of d,
             which unlike an RMS ignores the zeros of a sparse direction.
         scale: The mean scale of the elements that d moves.
@@ -169,7 +203,7 @@ class StepRecord(NamedTuple):
     slope: jax.Array
     grad_square: jax.Array
     step_norm: jax.Array
-    param_dot_step: jax.Array
+    outward_square: jax.Array
     direction_square: jax.Array
     direction_abs_sum: jax.Array
     scale: jax.Array
@@ -177,66 +211,84 @@ class StepRecord(NamedTuple):
     multiplier: jax.Array
 
 
+def _detect_amplification(
+    config: BoundConfig, state: BoundState, record: StepRecord
+) -> jax.Array:
+    """Returns whether a later transform, such as a momentum, lengthened the step."""
+    shape = safe_divide(record.direction_abs_sum, safe_sqrt(record.direction_square))
+    bound_norm = config.max_relative_step * compute_decay(config, state) * shape
+    return (record.step_norm > config.max_amplification * state.last_update_norm) & (
+        record.step_norm > config.min_amplified_step * bound_norm * record.scale
+    )
+
+
 def update_bound(
     config: BoundConfig, state: BoundState, record: StepRecord
 ) -> BoundState:
     """Returns the state for the next step."""
     slope, grad_square, count = record.slope, record.grad_square, state.sample_count
-    multiplier = record.multiplier
-    size = record.direction_square, record.direction_abs_sum
-    mean_grad_square = _average(config, state, state.mean_grad_square, grad_square)
+    weight = compute_averaging_weight(config.horizon_ratio, count)
+    mean_grad_square = update_mean(state.mean_grad_square, grad_square, weight)
+    grad_norm, grad_rms = safe_sqrt(grad_square), safe_sqrt(mean_grad_square)
+    last_norm = jnp.where(state.last_grad_norm > 0, state.last_grad_norm, grad_norm)
+    norm_product = update_mean(state.mean_norm_product, grad_norm * last_norm, weight)
 
     # The decay, the damping and the peak anneal the steps only while no schedule does.
-    change = jnp.minimum(safe_divide(multiplier, state.last_multiplier, 1), 1)
+    change = jnp.minimum(safe_divide(record.multiplier, state.last_multiplier, 1), 1)
     annealing = change ** (config.takeover_ratio * count)
 
     # The warm-up is a one-sided CUSUM test for a positive slope.
-    relative_slope = safe_divide(slope, safe_sqrt(mean_grad_square))
-    slope_square = _average(config, state, state.mean_slope_square, relative_slope**2)
+    relative_slope = safe_divide(slope, grad_rms)
+    slope_square = update_mean(state.mean_slope_square, relative_slope**2, weight)
     score = safe_divide(relative_slope, safe_sqrt(slope_square)) - config.slope_margin
     increment = jnp.where(slope == 0, 0, config.warmup_rate * score)
     slope_sum = jnp.maximum(state.slope_sum + increment, config.min_slope_sum)
     excess = jnp.maximum(slope_sum, 0)
 
     # A lasting slope above the usual gradient norm restarts the decay.
-    restart = config.restart_rate * excess * jnp.maximum(relative_slope - 1, 0)
+    restart = excess * jnp.maximum(relative_slope - config.restart_slope, 0)
 
-    # The damping falls while the steps oscillate, and otherwise returns to 1.
-    cosine = safe_divide(slope, safe_sqrt(jnp.maximum(grad_square, mean_grad_square)))
-    direction_norm = safe_sqrt(record.direction_square)
-    bound_norm = config.max_relative_step * compute_decay(config, state) * record.scale
-    bound_norm *= safe_divide(record.direction_abs_sum, direction_norm)
-    is_amplified = (
-        (record.step_norm > config.max_amplification * state.last_update_norm)
-        & (record.step_norm > config.min_amplified_step * bound_norm)
-        & (slope != 0)
+    # Scales outgrow their limit only while most of the gradient is radial.
+    share = safe_divide(record.outward_square, grad_square, state.mean_outward_share)
+    outward_share = update_mean(state.mean_outward_share, share, config.radial_weight)
+    growth = jnp.maximum(jnp.abs(outward_share) - config.growth_share, 0)
+    scale_limit = state.scale_limit * (1 + config.growth_rate * growth)
+
+    # The damping falls while the steps oscillate, and otherwise returns to 1. Uphill
+    # steps against an outward gradient are a weight decay's, and no oscillation.
+    cosine = annealing * safe_divide(slope, jnp.maximum(grad_norm, grad_rms))
+    cosine += jnp.maximum(outward_share, 0) ** 2
+    # An amplified step lowers it too, unless the updates are needed to turn that step.
+    damping_change = jnp.where(
+        _detect_amplification(config, state, record),
+        -config.amplified_damping_rate * (slope > 0),
+        config.damping_rate * (cosine + config.overshoot_cosine),
     )
-    cosine = jnp.where(is_amplified, -1, annealing * cosine)
-    # Uphill steps that keep lowering ‖θ‖ are a weight decay's, and no overshoot.
-    radial_change = jnp.sign(record.param_dot_step) - state.mean_radial_sign
-    radial_sign = state.mean_radial_sign + config.radial_weight * radial_change
-    cosine += jnp.minimum(radial_sign, 0) ** 2
-    damping_change = config.damping_rate * (cosine + config.overshoot_cosine)
 
     # The direction's mean size, and its peak.
-    old_means = state.mean_direction_square, state.mean_direction_abs_sum
-    means = [_average(config, state, *x) for x in zip(old_means, size, strict=True)]
-    mean_size = safe_divide(*means)
+    old_square, old_abs_sum = state.mean_direction_square, state.mean_direction_abs_sum
+    square = update_mean(old_square, record.direction_square, weight)
+    abs_sum = update_mean(old_abs_sum, record.direction_abs_sum, weight)
+    size, old_size = safe_divide(square, abs_sum), safe_divide(old_square, old_abs_sum)
     peak_size = state.peak_size * (1 - config.peak_decay / (config.decay_steps + count))
-    peak_size *= safe_divide(mean_size, safe_divide(*old_means), 1) ** (1 - annealing)
+    peak_size *= safe_divide(size, old_size, 1) ** (1 - annealing)
 
+    update_norm = record.multiplier * record.rate * safe_sqrt(record.direction_square)
     return BoundState(
         sample_count=count + 1,
         decay_count=state.decay_count * jnp.exp(-restart) + annealing,
-        last_multiplier=jnp.broadcast_to(multiplier, count.shape),
-        last_update_norm=multiplier * record.rate * direction_norm,
+        last_multiplier=jnp.broadcast_to(record.multiplier, count.shape),
+        last_update_norm=update_norm,
         log_warmup=jnp.minimum(state.log_warmup + excess, 0),
         slope_sum=slope_sum - excess,
         log_damping=jnp.minimum(state.log_damping + damping_change, 0),
-        mean_radial_sign=radial_sign,
+        scale_limit=jnp.minimum(scale_limit, config.max_scale_limit),
+        mean_outward_share=outward_share,
+        last_grad_norm=jnp.where(grad_norm > 0, grad_norm, last_norm),
+        mean_norm_product=norm_product,
         mean_slope_square=slope_square,
         mean_grad_square=mean_grad_square,
-        mean_direction_square=means[0],
-        mean_direction_abs_sum=means[1],
-        peak_size=jnp.maximum(peak_size, mean_size),
+        mean_direction_square=square,
+        mean_direction_abs_sum=abs_sum,
+        peak_size=jnp.maximum(peak_size, size),
     )

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_fractional._numerics import safe_divide, safe_sqrt
+from optax_fractional._numerics import safe_divide, safe_sqrt, update_mean
+from optax_fractional._rates.bound import BoundState
 
 
 class SecantConfig(NamedTuple):
@@ -20,6 +21,8 @@ class SecantConfig(NamedTuple):
         max_curvature_ratio: A later change is noise too, if it exceeds this many times
             the largest change per unit of step so far.
         max_noise: Gradients count as exact while the noise q is below this.
+        floor_factor: The noise stays above this many times any such change, since a
+            smoothed gradient never again shows all of it.
         noise_growth: The largest factor by which q rises in one step.
         min_noise: Added to q, so that it can rise from 0.
         reference_decay: The decay of the reference gradient under noise.
@@ -33,6 +36,7 @@ class SecantConfig(NamedTuple):
     probe_factor: float = 0.003
     max_curvature_ratio: float = 100.0
     max_noise: float = 0.05
+    floor_factor: float = 100.0
     noise_growth: float = 1.1
     min_noise: float = 1e-5
     reference_decay: float = 0.97
@@ -58,7 +62,6 @@ class SecantState(NamedTuple):
     peak_curvature: jax.Array
     mean_lag: jax.Array
     mean_change_square: jax.Array
-    last_grad_norm: jax.Array
     reference_weight: jax.Array
     last_short_rate: jax.Array
     required_alignment: jax.Array
@@ -92,7 +95,9 @@ def record_noise(
     # cannot explain shows for good that the gradient is not a function of θ alone.
     change_norm, step_norm = safe_sqrt(sums.change_square), safe_sqrt(sums.step_square)
     max_change_norm = config.max_curvature_ratio * state.peak_curvature * step_norm
-    floor = jnp.where((change_norm > max_change_norm) & (count > 0), change, 0)
+    floor = jnp.where(
+        (change_norm > max_change_norm) & (count > 0), config.floor_factor * change, 0
+    )
     floor = jnp.maximum(state.noise_floor, floor)
     curvature = safe_divide(change_norm, step_norm)
     return state._replace(
@@ -103,20 +108,19 @@ def record_noise(
 
 
 def record_lag(
-    state: SecantState, sums: SecantSums, weight: jax.Array, grad_rms: jax.Array
+    state: SecantState, sums: SecantSums, weight: jax.Array, bound: BoundState
 ) -> SecantState:
     """Adds cos(−y, Δ) with `weight`, or less where y and Δ are shorter than usual."""
-    mean_square = (1 - weight) * state.mean_change_square + weight * sums.change_square
+    mean_square = update_mean(state.mean_change_square, sums.change_square, weight)
     slope = safe_divide(-sums.change_dot_step, safe_sqrt(sums.step_square))
     norms = jnp.maximum(
-        safe_sqrt(sums.change_square) * state.last_grad_norm,
-        safe_sqrt(mean_square) * grad_rms,
+        safe_sqrt(sums.change_square) * bound.last_grad_norm,
+        safe_sqrt(mean_square) * safe_sqrt(bound.mean_grad_square),
     )
-    lag = safe_divide(slope * state.last_grad_norm, norms)
+    lag = safe_divide(slope * bound.last_grad_norm, norms)
     return state._replace(
-        mean_lag=(1 - weight) * state.mean_lag + weight * lag,
+        mean_lag=update_mean(state.mean_lag, lag, weight),
         mean_change_square=mean_square,
-        last_grad_norm=safe_sqrt(sums.grad_square),
     )
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_fractional._numerics import safe_divide, safe_sqrt, square_modulus, widen
-from optax_fractional._rates.bound import BoundConfig
+from optax_fractional._rates.bound import BoundConfig, BoundState, init_bound
 from optax_fractional._reductions import GlobalLeaf, SliceReducer
 
 
@@ -42,23 +42,31 @@ def _measure_dispersion(
 
 
 @jax.numpy_dtype_promotion("standard")
-def measure_params(
+def measure_scales(
     config: BoundConfig, params: optax.Params, reducer: SliceReducer
-) -> tuple[jax.Array, jax.Array]:
-    """Returns each slice's scale σ and its first warm-up factor.
-
-    The warm-up stops at the step that is best for the next loss. That protects trained
-    weights, but untrained ones gain from longer steps, so they start with those.
-    """
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns each slice's scale σ, its RMS, and a matrix's standard deviation."""
     moments = reducer.sum_terms(_compute_moments, params)
     square, real, imaginary = map(reducer.average, moments)
     deviation = reducer.is_matrix * safe_sqrt(square - real**2 - imaginary**2)
     usual = config.shape_scale * jnp.maximum(reducer.sizes, 1) ** -0.25
-    scales = jnp.maximum(usual, deviation)
+    return jnp.maximum(usual, deviation), safe_sqrt(square), deviation
 
+
+@jax.numpy_dtype_promotion("standard")
+def init_leaf_bounds(
+    config: BoundConfig, params: optax.Params, reducer: SliceReducer
+) -> tuple[jax.Array, BoundState]:
+    """Returns each slice's scale σ and the first state of its bound.
+
+    The warm-up stops at the step that is best for the next loss. That protects trained
+    weights, but untrained ones gain from longer steps, so they start with those.
+    """
+    scales, rms, deviation = measure_scales(config, params, reducer)
     arrays, counts = reducer.list_leaves(params), reducer.slice_counts.tolist()
     rows = zip(reducer.leaves, counts, arrays, strict=True)
     dispersions = jnp.concatenate([_measure_dispersion(*row) for row in rows])
-    fresh = config.fresh_warmup * jnp.where(square > 0, deviation / scales, 1)
+    fresh = config.fresh_warmup * jnp.where(rms > 0, deviation / scales, 1)
     fresh *= dispersions < config.max_fresh_dispersion
-    return scales, jnp.maximum(fresh, config.initial_warmup)
+    scale_limit = jnp.maximum(rms / scales, config.initial_scale_limit)
+    return scales, init_bound(jnp.maximum(fresh, config.initial_warmup), scale_limit)

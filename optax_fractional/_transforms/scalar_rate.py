@@ -75,7 +75,7 @@ def _measure_leaf(
     param: jax.Array,
     step: jax.Array,
 ) -> tuple[tuple, tuple]:
-    """Returns the `SecantSums`, Σ|d|², Σ|d| and Σ|d|²·scale/σ of one leaf."""
+    """Returns the `SecantSums`, Σ|d|², Σ|d| and Σ|d|²·scale of one leaf."""
     change, square = grad - reference, square_modulus(direction)
     secant_terms = SecantSums(
         grad_square=square_modulus(grad),
@@ -86,8 +86,9 @@ def _measure_leaf(
         step_square=square_modulus(step),
         step_metric_square=square_modulus(step) / metric,
     )
-    factor = bound.compute_scale_factor(config, param, reduction.broadcast(scale))
-    terms = secant_terms, square, jnp.abs(direction), factor * square
+    scale = reduction.broadcast(scale)
+    scales = bound.compute_scales(config, param, scale, config.max_scale_limit * scale)
+    terms = secant_terms, square, jnp.abs(direction), scales * square
     return (), jax.tree.map(reduction.sum, terms)
 
 
@@ -115,12 +116,14 @@ def scale_by_scalar_rate(
         params = _trees.copy_params(params)
         reducer = SliceReducer(params, placement)
         zero = jnp.zeros((), reducer.dtype)
-        bound_state = bound.init_bound(zero + config.initial_warmup)
+        bound_state = bound.init_bound(
+            zero + config.initial_warmup, zero + config.max_scale_limit
+        )
         return ScaleByApFogdlState(
             jnp.zeros((), jnp.int32),
             params,
             _trees.make_wide_zeros(params),
-            start.measure_params(config, params, reducer)[0],
+            start.measure_scales(config, params, reducer)[0],
             bound_state,
             secant.init_secant(secant_config, zero),
             jnp.zeros_like(zero),
@@ -167,17 +170,18 @@ def scale_by_scalar_rate(
             _measure_leaf, state.scales, *trees, shared=config
         )
         sums, square, abs_sum = jax.tree.map(jnp.sum, (sums, squares, abs_sums))
-        scale = safe_divide(jnp.sum(state.scales * scaled_squares), square)
+        scale = safe_divide(jnp.sum(scaled_squares), square)
 
         # The secant rate for an exact gradient, and otherwise the bound.
         weight = compute_averaging_weight(config.horizon_ratio, sample_count)
         secant_state = secant.record_noise(
             secant_config, state.secant_state, sums, sample_count
         )
-        grad_rms = safe_sqrt(old.mean_grad_square)
-        secant_state = secant.record_lag(secant_state, sums, weight, grad_rms)
+        secant_state = secant.record_lag(secant_state, sums, weight, old)
         secant_state, rate = secant.select_secant(secant_config, secant_state, sums)
-        bound_rate = bound.compute_rate(config, old, square, abs_sum) * scale
+        bound_rate = (
+            bound.prepare_rate(config, old).compute_rate(square, abs_sum) * scale
+        )
         bound_rate *= cast_to_real(amplification, reducer.dtype)
         bound_rate *= secant.compute_lag_factor(secant_config, state.secant_state)
         probe_rate = secant_config.probe_factor * bound_rate
@@ -202,8 +206,8 @@ def scale_by_scalar_rate(
             slope=safe_divide(grad_dot_reference, safe_sqrt(sums.reference_square)),
             grad_square=sums.grad_square,
             step_norm=safe_sqrt(sums.step_square),
-            # This slope is along ḡ, which no later weight decay changes.
-            param_dot_step=jnp.zeros_like(square),
+            # The scales have no limit to lift, and no later weight decay changes ḡ.
+            outward_square=jnp.zeros_like(square),
             direction_square=square,
             direction_abs_sum=abs_sum,
             scale=scale,
@@ -238,7 +242,7 @@ def scale_by_scalar_rate(
                 old,
                 rate=projection * rate,
                 step_square=rate * (rate * squares),
-                boost=safe_divide(scaled_squares, squares, 1),
+                boost=safe_divide(scaled_squares / state.scales, squares, 1),
             ),
             adaptive_rate=projection * rate,
             step_length=rate * safe_sqrt(square),

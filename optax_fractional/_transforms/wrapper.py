@@ -56,8 +56,9 @@ class WrapWithApFogdlState(NamedTuple):
 class _StepInputs(NamedTuple):
     """Each slice's values for a step. A decay is `None` if it is off."""
 
-    state: BoundState
-    scale: jax.Array
+    rate_terms: bound.RateTerms
+    min_scale: jax.Array
+    max_scale: jax.Array
     weight_decay: jax.Array | None
     diffusion_decay: jax.Array | None
 
@@ -70,35 +71,37 @@ def _measure_gradient(
     step: jax.Array,
     param: jax.Array,
 ) -> tuple[tuple, tuple]:
-    """Returns one leaf's clipped g and its Δ, and ‖g‖², ⟨g, Δ⟩, ‖Δ‖² and ⟨θ, Δ⟩."""
+    """Returns a leaf's clipped g and Δ, and ‖g‖², ⟨g, Δ⟩, ‖Δ‖², `outward_square`."""
     grad = bound.clip_outliers(grad, reduction.broadcast(limit)).astype(grad.dtype)
     grad_square = reduction.sum(square_modulus(grad))
     step = _xla.schedule_after(step, reduction.broadcast(grad_square))
-    terms = (multiply_conjugate(x, step) for x in (grad, step, param))
+    outward = -multiply_conjugate(grad, jnp.sign(param)) * jnp.abs(grad)
+    terms = multiply_conjugate(grad, step), square_modulus(step), outward
     return (grad, step), (grad_square, *map(reduction.sum, terms))
 
 
 def _scale_direction(
     reduction: Reduction,
-    shared: tuple[BoundConfig, jax.Array],
+    config: BoundConfig,
     inputs: _StepInputs,
     direction: jax.Array,
     param: jax.Array,
 ) -> tuple[tuple, tuple]:
-    """Returns one leaf's update, and the sums Σ|d|², Σ|d| and Σ|d · scale / σ|²."""
-    config, multiplier = shared
+    """Returns one leaf's update, and the sums Σ|d|², Σ|d| and Σ|d · scale|²."""
     size = reduction.sum(square_modulus(direction)), reduction.sum(jnp.abs(direction))
-    rate = multiplier * bound.compute_rate(config, inputs.state, *size)
-    rate, scale = reduction.broadcast(rate), reduction.broadcast(inputs.scale)
-    scaled = direction * bound.compute_scale_factor(config, param, scale)
-    step = rate * scale * scaled
+    rate = reduction.broadcast(inputs.rate_terms.compute_rate(*size))
+    min_scale, max_scale = map(
+        reduction.broadcast, (inputs.min_scale, inputs.max_scale)
+    )
+    scaled = direction * bound.compute_scales(config, param, min_scale, max_scale)
+    step = rate * scaled
     if inputs.weight_decay is not None:
         step += reduction.broadcast(inputs.weight_decay) * param
     if inputs.diffusion_decay is not None:
         # Unclipped, this decay would keep weights from a distant optimum.
-        clipped = clip_modulus(param, scale / config.magnitude_weight)
-        coefficient = reduction.broadcast(inputs.diffusion_decay) * rate**2
-        step += coefficient * square_modulus(direction) * clipped
+        clipped = clip_modulus(param, min_scale / config.magnitude_weight)
+        coefficient = reduction.broadcast(inputs.diffusion_decay)
+        step += coefficient * square_modulus(rate * direction) * clipped
     return (-step,), (*size, reduction.sum(square_modulus(scaled)))
 
 
@@ -127,8 +130,7 @@ def wrap_with_leaf_rate(
     def init_fn(params: optax.Params) -> WrapWithApFogdlState:
         params = _trees.copy_params(params)
         reducer = SliceReducer(params, placement)
-        scales, warmup = start.measure_params(config, params, reducer)
-        bound_state = bound.init_bound(warmup)
+        scales, bound_state = start.init_leaf_bounds(config, params, reducer)
         return WrapWithApFogdlState(
             jnp.zeros((), jnp.int32),
             params,
@@ -155,7 +157,7 @@ def wrap_with_leaf_rate(
         (grads, steps), sums = reducer.map_leaves(
             _measure_gradient, limit, grads, steps, params
         )
-        grad_square, grad_dot_step, step_square, param_dot_step = sums
+        grad_square, grad_dot_step, step_square, outward_square = sums
         directions, direction_state = direction.update(
             grads, state.direction_state, params, **extra_args
         )
@@ -165,8 +167,9 @@ def wrap_with_leaf_rate(
 
         # The step. Only the direction's size is from this step, so that no leaf waits
         # for the gradient of another.
-        relative_step = bound.compute_relative_step(config, old)
+        terms = bound.prepare_rate(config, old)
         mask = reducer.repeat(evaluate_mask(weight_decay_mask, params))
+        unevenness = bound.compute_evenness(config, old) ** -config.unevenness_power
 
         def compute_decay(option: Any, factor: jax.Array) -> jax.Array | None:
             if is_constant_zero(option):
@@ -174,35 +177,36 @@ def wrap_with_leaf_rate(
             return mask * factor * evaluate_schedule(option, count, reducer.dtype)
 
         inputs = _StepInputs(
-            old,
+            terms._replace(relative_step=multiplier * terms.relative_step),
             state.scales,
-            compute_decay(weight_decay, multiplier * relative_step),
-            compute_decay(diffusion_decay, reducer.is_matrix),
+            state.scales * old.scale_limit,
+            compute_decay(weight_decay, multiplier * terms.relative_step),
+            compute_decay(diffusion_decay, reducer.is_matrix * unevenness),
         )
         (updates,), (square, abs_sum, scaled_square) = reducer.map_leaves(
             _scale_direction,
             inputs,
             directions,
             params,
-            shared=(config, multiplier),
+            shared=config,
         )
 
         # The statistics for the next step.
-        boost = safe_sqrt(safe_divide(scaled_square, square, 1))
-        rates = bound.compute_rate(config, old, square, abs_sum) * boost * state.scales
+        mean_scales = safe_sqrt(safe_divide(scaled_square, square, state.scales**2))
+        rates = terms.compute_rate(square, abs_sum) * mean_scales
         record = bound.StepRecord(
             slope=safe_divide(-grad_dot_step, safe_sqrt(step_square)),
             grad_square=grad_square,
             step_norm=safe_sqrt(step_square),
-            param_dot_step=param_dot_step,
+            outward_square=outward_square,
             direction_square=square,
             direction_abs_sum=abs_sum,
-            scale=boost * state.scales,
+            scale=mean_scales,
             rate=rates,
             multiplier=multiplier,
         )
         step_length = safe_sqrt(jnp.sum(rates**2 * square))
-        bound_rms = relative_step * record.scale
+        bound_rms = terms.relative_step * mean_scales
         updates = round_updates(updates, params, state.prev_params, count)
         return updates, WrapWithApFogdlState(
             step_count=optax.safe_increment(count),
@@ -211,7 +215,11 @@ def wrap_with_leaf_rate(
             scales=state.scales,
             bound_state=bound.update_bound(config, old, record),
             diagnostics=diagnostics.summarize_step(
-                reducer, old, rate=rates, step_square=rates**2 * square, boost=boost
+                reducer,
+                old,
+                rate=rates,
+                step_square=rates**2 * square,
+                boost=mean_scales / state.scales,
             ),
             adaptive_rate=safe_divide(step_length, safe_sqrt(square.sum())),
             step_length=step_length,

@@ -52,14 +52,14 @@ def test_full_batch_command_reports_and_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_riemann_liouville_reaches_minimum_above_f_min():
+def test_riemann_liouville_approaches_minimum_above_f_min():
     """Near that minimum its direction is mostly the gradient's sign."""
     problem = protocol.PROBLEMS["softmax"]()
     lbfgs_losses = training.run_lbfgs(dataclasses.replace(problem, steps=500)).losses
-    target = protocol.compute_target(lbfgs_losses, lbfgs_losses)
     create_optimizer = protocol.METHODS["ap_fogdl_riemann_liouville"]
     losses = training.compile_optimizer(problem, create_optimizer)(1.0).losses
-    assert not protocol.compute_cost(losses, target).is_miss
+    gaps = losses - lbfgs_losses[:, -1:]
+    assert np.all(gaps[:, -1] < 1e-4 * gaps[:, 0])
 
 
 @pytest.mark.parametrize("interface", step_programs.INTERFACES)

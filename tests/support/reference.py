@@ -55,7 +55,7 @@ class Bound:
         self.decay_steps, self.peak_decay = decay_steps, peak_decay
         self.log_warmup, self.means = math.log(warmup), collections.defaultdict(float)
         self.t = self.decay_count = self.slope_sum = self.log_damping = 0
-        self.peak = self.update_norm = self.radial_sign = 0
+        self.peak = self.update_norm = self.outward_share = self.last_norm = 0
 
     @property
     def decay(self):
@@ -63,7 +63,9 @@ class Bound:
 
     @property
     def relative_step(self):
-        return self.max_step * math.exp(self.log_warmup + self.log_damping) * self.decay
+        ratio = self.means["product"] / self.means["grad"] if self.t else 1
+        factor = self.decay * np.clip(math.sqrt(ratio), 0.1, 1)
+        return self.max_step * math.exp(self.log_warmup + self.log_damping) * factor
 
     def average(self, name, value):
         self.means[name] += 8 / (8 + self.t) * (value - self.means[name])
@@ -85,20 +87,23 @@ class Bound:
         excess, self.slope_sum = max(slope_sum, 0), min(slope_sum, 0)
         bound_norm = self.max_step * self.decay * scale * norm(d, 1) / norm(d)
         is_amplified = norm(step) > max(3 * self.update_norm, 0.1 * bound_norm)
-        cosine = -1 if is_amplified else slope / max(norm(g), grad_rms)
-        cosine += min(self.radial_sign, 0) ** 2
+        cosine = slope / max(norm(g), grad_rms) + max(self.outward_share, 0) ** 2
+        change = -0.03 * (slope > 0) if is_amplified else 0.15 * (cosine + 0.2)
+        self.average("product", norm(g) * (self.last_norm or norm(g)))
+        self.last_norm = norm(g)
 
         self.log_warmup = min(self.log_warmup + excess, 0)
-        self.log_damping = min(self.log_damping + 0.15 * (cosine + 0.2), 0)
-        self.decay_count = self.decay_count * math.exp(-excess * max(x - 1, 0)) + 1
+        self.log_damping = min(self.log_damping + change, 0)
+        self.decay_count = self.decay_count * math.exp(-excess * max(x - 1.5, 0)) + 1
         self.peak *= 1 - self.peak_decay / (self.decay_steps + self.t)
         self.peak, self.update_norm = max(self.peak, self.size), norm(update)
         self.t += 1
 
 
-def compute_scales(theta):
+def compute_scales(theta, limit=1e6):
     """Returns the scale of each element of a vector."""
-    return np.maximum(0.45 * theta.size**-0.25, 0.33 * abs(theta))
+    sigma = 0.45 * theta.size**-0.25
+    return np.clip(0.33 * abs(theta), sigma, limit * sigma)
 
 
 class LeafRateOnAdam(Bound):
@@ -117,34 +122,37 @@ class LeafRateOnAdam(Bound):
     def __call__(self, g, theta, step, gap):
         g = self.clip_gradient(g)
         d = self.compute_adam_direction(g) * compute_metric(step, 0.99, 1e-4)
-        scaled = compute_scales(theta) * d
+        if not self.t:
+            self.scale_limit = max(norm(theta) / 0.45 / theta.size**0.25, 3)
+        scaled = compute_scales(theta, self.scale_limit) * d
         update = -self.compute_rate(d) * scaled
         shrinkage = self.weight_decay * self.relative_step * theta
         slope = divide(-g @ step, norm(step))
-        self.radial_sign += 0.03 * (np.sign(theta @ step) - self.radial_sign)
+        share = -np.sign(theta) @ (g * abs(g)) / (g @ g)
+        self.outward_share += 0.03 * (share - self.outward_share)
+        self.scale_limit *= 1 + 0.15 * max(abs(self.outward_share) - 0.6, 0)
         self.record_step(slope, g, d, step, update, norm(scaled) / norm(d))
         return update - shrinkage
 
 
 class ScalarRate(Bound):
     def __init__(self, alpha=0.99, delta=1e-4, amplification=1.9):
-        super().__init__(0.1, warmup=0.015, margin=-0.05, decay_steps=70, peak_decay=5)
+        super().__init__(0.1, warmup=0.015, margin=-0.05, decay_steps=70, peak_decay=8)
         self.alpha, self.delta, self.amplification = alpha, delta, amplification
         self.noise, self.alignment = 1, 0.7
-        self.floor = self.curvature = self.last_short = self.last_norm = 0
+        self.floor = self.curvature = self.last_short = 0
         self.reference = self.reference_weight = 0
 
     def record_input(self, g, y, step):
         change = y @ y / (g @ g + (g - y) @ (g - y))
         if self.t and norm(y) > 100 * self.curvature * norm(step):
-            self.floor = max(self.floor, change)
+            self.floor = max(self.floor, 100 * change)
         self.curvature = max(self.curvature, divide(norm(y), norm(step)))
         self.noise = max(min(change, 1.1 * self.noise) + 1e-5, self.floor)
 
         usual_norms = math.sqrt(self.average("change", y @ y) * self.means["grad"])
         product = divide(-y @ step, norm(step)) * self.last_norm
         self.average("lag", divide(product, max(norm(y) * self.last_norm, usual_norms)))
-        self.last_norm = norm(g)
 
     def select_secant(self, y, step, metric):
         curvature, last_short = y @ step, self.last_short

@@ -77,7 +77,7 @@ def test_only_an_untrained_matrix_starts_with_long_steps():
     }
     diagnostics = get_diagnostics(ap_fogdl_muon().init(params))
     gains = [leaf.gain for leaf in diagnostics.values()]
-    np.testing.assert_allclose(gains, [0.3, 0.03, 0.03, 0.03, 0.3])
+    np.testing.assert_allclose(gains, [0.4, 0.03, 0.03, 0.03, 0.4])
 
 
 def test_constant_vector_gets_the_scale_of_a_zero_vector():
