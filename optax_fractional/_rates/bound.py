@@ -59,7 +59,7 @@ class BoundConfig(NamedTuple):
 
     max_relative_step: float = 0.1
     shape_scale: float = 0.45
-    magnitude_weight: float = 0.33
+    magnitude_weight: float = 0.4
     initial_scale_limit: float = 3.0
     max_scale_limit: float = 1e6
     growth_share: float = 0.6
@@ -82,8 +82,8 @@ class BoundConfig(NamedTuple):
     horizon_ratio: float = 8.0
     max_peak_ratio: float = 3.5
     peak_decay: float = 0.0
-    min_evenness: float = 0.1
-    unevenness_power: float = 4.0
+    min_evenness: float = 0.3
+    unevenness_power: float = 3.0
     clip_ratio: float = 10.0
 
 
@@ -96,7 +96,9 @@ class BoundState(NamedTuple):
         scale_limit: The limit of an element's scale over σ.
         mean_outward_share: Near 1 while the gradient keeps pushing θ away from zero.
         last_grad_norm: The last ‖g‖ that was not 0.
-        mean_norm_product: The running mean of ‖g‖ times that.
+        mean_norm_product: The running mean of ‖g‖ times that, over the mean of ‖g‖².
+            That ratio is bounded, so one outlier cannot dominate.
+        mean_norm_square: The same for ‖g‖ times itself.
         slope_sum: The CUSUM statistic of the warm-up, since it was last positive.
     """
 
@@ -111,6 +113,7 @@ class BoundState(NamedTuple):
     mean_outward_share: jax.Array
     last_grad_norm: jax.Array
     mean_norm_product: jax.Array
+    mean_norm_square: jax.Array
     mean_slope_square: jax.Array
     mean_grad_square: jax.Array
     mean_direction_square: jax.Array
@@ -150,7 +153,7 @@ def compute_evenness(config: BoundConfig, state: BoundState) -> jax.Array:
 
     It compares consecutive norms, so a norm that changes smoothly gives 1.
     """
-    ratio = safe_divide(state.mean_norm_product, state.mean_grad_square, 1)
+    ratio = safe_divide(state.mean_norm_product, state.mean_norm_square, 1)
     return jnp.clip(safe_sqrt(ratio), config.min_evenness, 1)
 
 
@@ -230,8 +233,11 @@ def update_bound(
     weight = compute_averaging_weight(config.horizon_ratio, count)
     mean_grad_square = update_mean(state.mean_grad_square, grad_square, weight)
     grad_norm, grad_rms = safe_sqrt(grad_square), safe_sqrt(mean_grad_square)
+
+    # Consecutive norms differ widely if rare batches dominate.
     last_norm = jnp.where(state.last_grad_norm > 0, state.last_grad_norm, grad_norm)
-    norm_product = update_mean(state.mean_norm_product, grad_norm * last_norm, weight)
+    product = safe_divide(grad_norm * last_norm, mean_grad_square)
+    norm_square = safe_divide(grad_square, mean_grad_square)
 
     # The decay, the damping and the peak anneal the steps only while no schedule does.
     change = jnp.minimum(safe_divide(record.multiplier, state.last_multiplier, 1), 1)
@@ -261,7 +267,7 @@ def update_bound(
     # An amplified step lowers it too, unless the updates are needed to turn that step.
     damping_change = jnp.where(
         _detect_amplification(config, state, record),
-        -config.amplified_damping_rate * (slope > 0),
+        -config.amplified_damping_rate * (slope > 0).astype(slope.dtype),
         config.damping_rate * (cosine + config.overshoot_cosine),
     )
 
@@ -285,7 +291,8 @@ def update_bound(
         scale_limit=jnp.minimum(scale_limit, config.max_scale_limit),
         mean_outward_share=outward_share,
         last_grad_norm=jnp.where(grad_norm > 0, grad_norm, last_norm),
-        mean_norm_product=norm_product,
+        mean_norm_product=update_mean(state.mean_norm_product, product, weight),
+        mean_norm_square=update_mean(state.mean_norm_square, norm_square, weight),
         mean_slope_square=slope_square,
         mean_grad_square=mean_grad_square,
         mean_direction_square=square,

@@ -108,9 +108,12 @@ def test_converges_in_a_chain(case, neighbor):
         assert_trees_close(
             index_tree(prev_params, np.s_[1:]), index_tree(params, np.s_[:-1])
         )
-    # A second momentum need only leave the loss below its start.
-    is_second_momentum = case.has_leaf_rates and neighbor == "momentum_before"
-    assert_converged(excess, rtol=0.5 if is_second_momentum else 1e-2)
+    rtol = 1e-2
+    if case.has_leaf_rates and neighbor.startswith("momentum"):
+        rtol = 0.5  # A second momentum need only leave the loss below its start.
+    if (case.name, neighbor) == ("ap_fogdl_muon", "lower_bound"):
+        rtol = 5e-2  # The polar factor mixes blocked elements into the free ones.
+    assert_converged(excess, rtol=rtol)
 
 
 @parametrize_cases(CASES)

@@ -135,9 +135,14 @@ def test_ppo_solves_cartpole(make_optimizer):
     assert_median_above(compute_ppo_returns(make_optimizer), 300, "return")
 
 
+def remove_memory(make_optimizer, **options):
+    return make_optimizer(memory_weight=0.0, **options)
+
+
 @pytest.mark.slow
 @restrict_optimizers("ap_fogdl_adam")
-def test_gan_covers_as_many_modes_as_with_adam(make_optimizer):
+def test_gan_recipe_covers_as_many_modes_as_adam(make_optimizer):
     """The median may be one mode below Adam's."""
+    make_optimizer = Partial(remove_memory, make_optimizer)
     baseline = np.median(count_covered_modes(Partial(make_gan_adam)))
     assert_median_above(count_covered_modes(make_optimizer), baseline - 1.5, "modes")

@@ -17,7 +17,8 @@ from tests.convergence.supervised import make_digits_problem
 @pytest.mark.parametrize("bounds", [(0.0, np.inf), (-0.5, 0.5)], ids=str)
 @without_muon
 def test_reaches_optimum_under_projection(make_optimizer, bounds):
-    iterates = minimize_quadratic(make_optimizer, 1000, start=2.0, bounds=bounds)
+    start = min(2.0, bounds[1])
+    iterates = minimize_quadratic(make_optimizer, 1000, start=start, bounds=bounds)
     errors = compute_relative_errors(iterates, np.clip(OPTIMA, *bounds))[:, -1]
     assert_median_below(errors, 0.01, "relative error")
 

@@ -63,8 +63,8 @@ class Bound:
 
     @property
     def relative_step(self):
-        ratio = self.means["product"] / self.means["grad"] if self.t else 1
-        factor = self.decay * np.clip(math.sqrt(ratio), 0.1, 1)
+        ratio = self.means["product"] / self.means["norm"] if self.t else 1
+        factor = self.decay * np.clip(math.sqrt(ratio), 0.3, 1)
         return self.max_step * math.exp(self.log_warmup + self.log_damping) * factor
 
     def average(self, name, value):
@@ -89,7 +89,8 @@ class Bound:
         is_amplified = norm(step) > max(3 * self.update_norm, 0.1 * bound_norm)
         cosine = slope / max(norm(g), grad_rms) + max(self.outward_share, 0) ** 2
         change = -0.03 * (slope > 0) if is_amplified else 0.15 * (cosine + 0.2)
-        self.average("product", norm(g) * (self.last_norm or norm(g)))
+        self.average("product", norm(g) * (self.last_norm or norm(g)) / grad_rms**2)
+        self.average("norm", g @ g / grad_rms**2)
         self.last_norm = norm(g)
 
         self.log_warmup = min(self.log_warmup + excess, 0)
@@ -103,7 +104,7 @@ class Bound:
 def compute_scales(theta, limit=1e6):
     """Returns the scale of each element of a vector."""
     sigma = 0.45 * theta.size**-0.25
-    return np.clip(0.33 * abs(theta), sigma, limit * sigma)
+    return np.clip(0.4 * abs(theta), sigma, limit * sigma)
 
 
 class LeafRateOnAdam(Bound):

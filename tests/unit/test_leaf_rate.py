@@ -95,8 +95,8 @@ def test_diffusion_decay_shrinks_unmasked_matrices_by_their_squared_relative_ste
 
     (plain, state), (decayed, _) = compute_updates(0.0), compute_updates(3.0)
     scale = state.scales[0]
-    relative_steps = plain["a"] / np.maximum(scale, 0.33 * abs(PARAMS["a"]))
-    clipped = np.clip(PARAMS["a"], -scale / 0.33, scale / 0.33)
+    relative_steps = plain["a"] / np.maximum(scale, 0.4 * abs(PARAMS["a"]))
+    clipped = np.clip(PARAMS["a"], -scale / 0.4, scale / 0.4)
     expected = optax.tree.zeros_like(PARAMS) | {"a": 3 * relative_steps**2 * clipped}
     assert_trees_close(optax.tree.sub(plain, decayed), expected, rtol=1e-6)
 
