@@ -94,8 +94,9 @@ def ap_fogdl(
         ...     return jnp.sum((params - 3) ** 2)
         >>> optimizer, params = ap_fogdl(), jnp.zeros(2)
         >>> state = optimizer.init(params)
+        >>> update = jax.jit(optimizer.update)
         >>> for _ in range(50):
-        ...     updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        ...     updates, state = update(jax.grad(loss)(params), state, params)
         ...     params = optax.apply_updates(params, updates)
         >>> bool(loss(params) < 1e-9)
         True
@@ -147,13 +148,14 @@ def scale_by_ap_fogdl(
         A transform that emits +η·d. Its `update` needs `params`.
 
     Examples:
-        >>> import jax.numpy as jnp, optax
+        >>> import jax, jax.numpy as jnp, optax
         >>> from optax_fractional import scale_by_ap_fogdl
         >>> optimizer = optax.chain(scale_by_ap_fogdl(), optax.scale(-1.0))
         >>> params = jnp.ones(3)
         >>> state = optimizer.init(params)
+        >>> update = jax.jit(optimizer.update)
         >>> for _ in range(50):
-        ...     updates, state = optimizer.update(2 * params, state, params)
+        ...     updates, state = update(2 * params, state, params)
         ...     params = optax.apply_updates(params, updates)
         >>> bool(jnp.abs(params).max() < 1e-6)
         True
@@ -206,12 +208,13 @@ def wrap_with_ap_fogdl(
         An optimizer whose `update` needs `params`.
 
     Examples:
-        >>> import jax.numpy as jnp, optax
+        >>> import jax, jax.numpy as jnp, optax
         >>> from optax_fractional import wrap_with_ap_fogdl
         >>> optimizer, params = wrap_with_ap_fogdl(optax.trace(0.9)), jnp.ones(2)
         >>> state = optimizer.init(params)
+        >>> update = jax.jit(optimizer.update)
         >>> for _ in range(200):
-        ...     updates, state = optimizer.update(2 * params, state, params)
+        ...     updates, state = update(2 * params, state, params)
         ...     params = optax.apply_updates(params, updates)
         >>> bool(jnp.abs(params).max() < 0.01)
         True
@@ -274,12 +277,13 @@ def ap_fogdl_adam(
         An optimizer whose `update` needs `params`.
 
     Examples:
-        >>> import jax.numpy as jnp, optax
+        >>> import jax, jax.numpy as jnp, optax
         >>> from optax_fractional import ap_fogdl_adam
         >>> optimizer, params = ap_fogdl_adam(), jnp.ones(2)
         >>> state = optimizer.init(params)
+        >>> update = jax.jit(optimizer.update)
         >>> for _ in range(200):
-        ...     updates, state = optimizer.update(2 * params, state, params)
+        ...     updates, state = update(2 * params, state, params)
         ...     params = optax.apply_updates(params, updates)
         >>> bool(jnp.abs(params).max() < 0.01)
         True
@@ -356,12 +360,13 @@ def ap_fogdl_muon(
         An optimizer whose `update` needs `params`.
 
     Examples:
-        >>> import jax.numpy as jnp, optax
+        >>> import jax, jax.numpy as jnp, optax
         >>> from optax_fractional import ap_fogdl_muon
         >>> optimizer, params = ap_fogdl_muon(), jnp.eye(2)
         >>> state = optimizer.init(params)
+        >>> update = jax.jit(optimizer.update)
         >>> for _ in range(200):
-        ...     updates, state = optimizer.update(2 * params, state, params)
+        ...     updates, state = update(2 * params, state, params)
         ...     params = optax.apply_updates(params, updates)
         >>> bool(jnp.abs(params).max() < 0.01)
         True

@@ -60,7 +60,7 @@ class BoundConfig(NamedTuple):
     max_relative_step: float = 0.1
     shape_scale: float = 0.45
     magnitude_weight: float = 0.4
-    initial_scale_limit: float = 3.0
+    initial_scale_limit: float = 2.0
     max_scale_limit: float = 1e6
     growth_share: float = 0.6
     growth_rate: float = 0.15

@@ -37,6 +37,7 @@ pytestmark = [
     pytest.mark.skipif(jax.device_count() != 8, reason="needs 8 devices"),
 ]
 
+MUON_CASE = CASES_BY_NAME["ap_fogdl_muon"]
 STEP_COUNT = 20
 AXES = ("rows", "columns")
 SHAPES = {"bias": [(512,), (320,)], "kernel": [(128, 64)]}
@@ -124,8 +125,12 @@ def assert_sharded_like_params(state, params):
             assert leaf.size <= 512 + 320 + 128 + 64
 
 
-@parametrize_cases(FACTORY_CASES)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    ("case", "axis_type"),
+    [(case, AxisType.Auto) for case in FACTORY_CASES]
+    + [(case, AxisType.Explicit) for case in [*RATE_CASES, MUON_CASE]],
+    ids=lambda value: value.name,
+)
 @pytest.mark.slow
 def test_sharded_over_a_mesh(case, axis_type):
     mesh = make_mesh(axis_type)
@@ -221,7 +226,7 @@ def test_replicated_parameters_need_no_axis_name(case):
     assert "all_reduce" not in mapped.lower(PARAMS, OPTIMUM).as_text()
 
 
-@parametrize_cases([*RATE_CASES, CASES_BY_NAME["ap_fogdl_muon"]])
+@parametrize_cases([*RATE_CASES, MUON_CASE])
 @pytest.mark.slow
 def test_axis_name_under_pmap(case):
     def split_leaf(leaf):

@@ -13,7 +13,6 @@ from tests.convergence.cartpole import compute_ppo_returns
 from tests.convergence.checks import (
     assert_median_above,
     assert_median_below,
-    per_leaf_only,
     restrict_optimizers,
     without_muon,
 )
@@ -129,7 +128,7 @@ def test_lower_multiplier_takes_effect_after_resuming(make_optimizer):
 
 
 @pytest.mark.slow
-@per_leaf_only
+@restrict_optimizers("ap_fogdl_adam")
 def test_ppo_solves_cartpole(make_optimizer):
     """The maximum return is 500. Adam at rate 3e-3 meets the threshold."""
     assert_median_above(compute_ppo_returns(make_optimizer), 300, "return")

@@ -124,7 +124,7 @@ class LeafRateOnAdam(Bound):
         g = self.clip_gradient(g)
         d = self.compute_adam_direction(g) * compute_metric(step, 0.99, 1e-4)
         if not self.t:
-            self.scale_limit = max(norm(theta) / 0.45 / theta.size**0.25, 3)
+            self.scale_limit = max(norm(theta) / 0.45 / theta.size**0.25, 2)
         scaled = compute_scales(theta, self.scale_limit) * d
         update = -self.compute_rate(d) * scaled
         shrinkage = self.weight_decay * self.relative_step * theta
