@@ -16,7 +16,7 @@ _GRADIENT_BOUND = BoundConfig(peak_decay=8.0)
 WRAPPER_BOUND = _GRADIENT_BOUND._replace(max_relative_step=0.07)
 # `amplification` multiplies this bound.
 SCALAR_BOUND = _GRADIENT_BOUND._replace(
-    initial_warmup=0.015, slope_margin=-0.05, decay_steps=70.0
+    magnitude_weight=0.33, initial_warmup=0.015, slope_margin=-0.05, decay_steps=70.0
 )
 AMPLIFICATION = 1.9
 SECANT = SecantConfig()

@@ -15,6 +15,7 @@ from benchmarks import traffic
 from optax_fractional import scale_by_orthogonalization
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("strict_promotion"),
     pytest.mark.skipif(jax.device_count() != 8, reason="needs 8 devices"),
 ]
@@ -106,7 +107,6 @@ def test_experts_stay_on_their_devices(axis_type):
     assert not re.search(traffic.COLLECTIVE_PATTERN, program.as_text())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "axis_types",
     [
@@ -140,7 +140,6 @@ def test_eager_update_matches_one_device(axis_type):
     assert_matches_one_device("replicated", orthogonalize(grads))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("other_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_shard_map_over_part_of_the_mesh_matches_one_device(other_type):
     mesh, grads = shard_grads(

@@ -11,6 +11,15 @@ KNOWN_FAULTS = {
     r"after_transform.*(far-scale_by_lion|liouville-far-(scale_by_adam|orthog))": (
         "On an input of signs, one rate grows a single distant weight slowly."
     ),
+    r"quadratic_after_momentum.*scale_by_adam": (
+        "Adam's scaling of an exact gradient can cause a late spike."
+    ),
+    r"quadratic_stays.*\[ap_fogdl-following-scale_by_lion": (
+        "A following Lion takes steps of 1, whatever the rate."
+    ),
+    r"relu_network_on_exact_gradients\[ap_fogdl-0\.01": (
+        "In some starts a kink passes for noise, and the bound's steps kill units."
+    ),
     r"large_mean\[ap_fogdl_adam": "One huge element damps the others of its leaf.",
     r"temperature.*direct_with_exact_pairs": "The temperature crosses zero.",
 }

@@ -13,6 +13,8 @@ from tests.convergence.noisy_quadratic import DIMENSION, compute_iterates
 from tests.convergence.problem import START_COUNT, fit
 from tests.convergence.supervised import make_digits_problem
 
+pytestmark = pytest.mark.slow
+
 MAX_MAGNITUDE = 1e3
 
 

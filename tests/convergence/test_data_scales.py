@@ -26,6 +26,8 @@ from tests.convergence.supervised import (
     sample_rows,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("unstandardized", ["features", "targets"])
 def test_fits_unstandardized_data_without_late_spike(make_optimizer, unstandardized):
@@ -46,7 +48,6 @@ def make_raw_pixel_problem():
     return make_mlp_problem((256 * x, y), [64, 32, 10], 1500)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("transform", ["identity", "clipping"])
 def test_trains_narrow_network_on_raw_pixels(make_optimizer, baseline_name, transform):
     """Pixels go up to 256. With all ReLU units dead the loss is 2.3."""
@@ -68,13 +69,11 @@ def make_raw_measurement_problem():
     return problem.replace(metric_fn=Partial(compute_accuracy, *arrays))
 
 
-@pytest.mark.slow
 def test_trains_relu_network_on_raw_measurements(make_optimizer):
     accuracies = compute_final_metrics(make_optimizer, make_raw_measurement_problem())
     assert_median_above(accuracies, 0.85, "accuracy")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform", ["clipping", "scale_by_rms", "scale_by_adam", "trace_0.9"]
 )
@@ -89,7 +88,6 @@ def apply_linear_model(params, x):
     return x @ params[:-1] + params[-1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("offset", [1e4, 1e5])
 @without_muon
 def test_fits_targets_with_large_mean(make_optimizer, offset):

@@ -25,6 +25,8 @@ from tests.convergence.supervised import (
 )
 from tests.convergence.transfer import WIDTH
 
+pytestmark = pytest.mark.slow
+
 ADAPTER_RANK = 4
 TABLE_ROW_COUNT = 500
 BASE_WEIGHTS = jax.tree.map(
@@ -94,7 +96,6 @@ def make_freezing_chain(make_optimizer, **options):
     return optax.chain(make_optimizer(**options), freeze)
 
 
-@pytest.mark.slow
 @without_muon
 def test_frozen_parameters_do_not_inflate_rate(make_optimizer):
     """The optimizer sees all gradients; `optax.freeze` zeroes updates after it."""

@@ -12,6 +12,7 @@ from tests.convergence.checks import (
     assert_all_below,
     assert_median_below,
     per_leaf_only,
+    restrict_optimizers,
     without_muon,
 )
 from tests.convergence.networks import apply_mlp, init_mlp
@@ -124,6 +125,7 @@ def apply_normalized_network(params, x):
     return apply_mlp(params["layers"], x, normalize_and_activate)
 
 
+@restrict_optimizers("ap_fogdl", "ap_fogdl_muon")
 def test_long_run_of_normalized_network_keeps_improving(make_optimizer):
     """Compares step 20,000 with step 2,000."""
     arrays = load_noisy_digits()

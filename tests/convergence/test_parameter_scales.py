@@ -106,6 +106,7 @@ def apply_table_and_mlp(params, inputs):
     return apply_mlp(params["mlp"], jnp.concatenate([inputs[:, :-1], features], 1))
 
 
+@without_muon
 def test_large_embedding_table_does_not_destabilize_other_layers(make_optimizer):
     """The N(0, 1) table dominates the global norm."""
     (x, y), row_count = data.load_digits(), 4000

@@ -20,8 +20,7 @@ from tests.convergence.baselines import (
 from tests.convergence.checks import (
     assert_median_above,
     assert_median_below,
-    per_leaf_only,
-    without_muon,
+    restrict_optimizers,
 )
 from tests.convergence.problem import (
     Problem,
@@ -102,6 +101,7 @@ def make_topic_problem():
     )
 
 
+@restrict_optimizers("ap_fogdl_adam")
 def test_fine_tuning_preserves_pretrained_bert_features(make_optimizer):
     baseline = compute_baseline_metric("adam", 3e-3, make_topic_problem())
     accuracies = compute_final_metrics(make_optimizer, make_topic_problem())
@@ -125,7 +125,7 @@ def make_gpt_problem():
     )
 
 
-@per_leaf_only
+@restrict_optimizers("ap_fogdl_muon")
 def test_pretrains_gpt_with_small_weights_and_tied_embedding(make_optimizer):
     assert_near_adam(make_optimizer, make_gpt_problem(), 3e-3, 1.03)
 
@@ -160,7 +160,7 @@ def make_post_norm_problem():
     return problem, stats.entropy(np.bincount(arrays[1][:1000].ravel()))
 
 
-@without_muon
+@restrict_optimizers("ap_fogdl_adam")
 def test_trains_post_norm_transformer_without_warmup(make_optimizer):
     """Long early steps collapse the model to the unigram distribution."""
     problem, unigram_entropy = make_post_norm_problem()

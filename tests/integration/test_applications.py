@@ -17,6 +17,8 @@ from sparse_recovery import L1_SOLVER, RECIPE
 from tests.support import uci_files
 from tests.support.markdown import parse_table
 
+pytestmark = pytest.mark.slow
+
 DATA_DIRECTORY = pathlib.Path(os.environ.get("OPTAX_FRACTIONAL_DATA", "")).resolve()
 requires_real_data = pytest.mark.skipif(
     not os.environ.get("OPTAX_FRACTIONAL_DATA"),

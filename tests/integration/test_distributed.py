@@ -9,7 +9,10 @@ import sys
 import distributed
 import jax
 import orbax.checkpoint as ocp
+import pytest
 from common import gpt
+
+pytestmark = pytest.mark.slow
 
 
 def run_launcher(directory):

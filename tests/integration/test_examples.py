@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.markdown import parse_table
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES_DIRECTORY = Path(__file__).parents[2] / "examples"
 
 

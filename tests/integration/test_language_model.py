@@ -12,6 +12,8 @@ from common import gpt, moe_gpt
 
 from optax_fractional import get_leaf_layouts
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["gradient", "order", "rate", "step", "memory", "bound", "leaf", "tree"]
 
 
@@ -39,7 +41,6 @@ def test_example_lowers_the_validation_loss_and_generates_text(text_file, capsys
     assert set(sample.split()) & set(WORDS)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() != 8, reason="needs 8 devices")
 @pytest.mark.usefixtures("narrow_model")
 def test_eight_devices_reach_the_loss_of_one(text_file, capsys):

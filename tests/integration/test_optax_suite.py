@@ -15,7 +15,7 @@ import pytest
 
 import optax_fractional as of
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 # These are about particular optimizers of Optax, or about none.
 NOT_APPLICABLE = ("test_explicit_dtype", "test_eps_underflow", "test_microbatch")

@@ -24,7 +24,7 @@ from benchmarks.workloads.definitions import (
 from benchmarks.workloads.definitions.convolution import convolve_patches
 from benchmarks.workloads.results import Result
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 REFERENCE_LENGTH = 1000
 LENGTHS = search.list_lengths(REFERENCE_LENGTH)
@@ -76,7 +76,6 @@ def test_quick_size_trains_times_reports_and_resumes(tmp_path, capsys, monkeypat
     assert json.loads((tmp_path / "quick.json").read_text()) == document
 
 
-@pytest.mark.slow
 def test_parallel_jobs_complete_their_tasks(tmp_path, capsys):
     options = (
         "--size=quick --workloads=skip_gram --methods=schedule_free --jobs=2 --seeds=1"

@@ -101,10 +101,10 @@ class Bound:
         self.t += 1
 
 
-def compute_scales(theta, limit=1e6):
+def compute_scales(theta, weight, limit):
     """Returns the scale of each element of a vector."""
     sigma = 0.45 * theta.size**-0.25
-    return np.clip(0.4 * abs(theta), sigma, limit * sigma)
+    return np.clip(weight * abs(theta), sigma, limit * sigma)
 
 
 class LeafRateOnAdam(Bound):
@@ -125,7 +125,7 @@ class LeafRateOnAdam(Bound):
         d = self.compute_adam_direction(g) * compute_metric(step, 0.99, 1e-4)
         if not self.t:
             self.scale_limit = max(norm(theta) / 0.45 / theta.size**0.25, 2)
-        scaled = compute_scales(theta, self.scale_limit) * d
+        scaled = compute_scales(theta, 0.4, self.scale_limit) * d
         update = -self.compute_rate(d) * scaled
         shrinkage = self.weight_decay * self.relative_step * theta
         slope = divide(-g @ step, norm(step))
@@ -170,7 +170,7 @@ class ScalarRate(Bound):
         d = compute_direction(g, step, gap, self.alpha, self.delta)
         metric = compute_metric(step, self.alpha, self.delta)
         d *= g @ d / (d @ (d / metric))
-        scale = compute_scales(theta) @ d**2 / (d @ d)
+        scale = compute_scales(theta, 0.33, 1e6) @ d**2 / (d @ d)
         lag_factor = 0.1 ** np.clip(self.means["lag"] / 0.03, 0, 1)
 
         self.record_input(g, g - reference, step)
