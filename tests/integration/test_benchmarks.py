@@ -14,7 +14,7 @@ from benchmarks.workloads.full_batch import protocol, training
 from benchmarks.workloads.full_batch.__main__ import main as run_full_batch
 from optax_fractional import ap_fogdl_adam, ap_fogdl_muon
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 
 def test_cost_is_the_geometric_mean_of_first_steps_and_penalized_misses():
@@ -51,7 +51,6 @@ def test_full_batch_command_reports_and_resumes(tmp_path, monkeypatch):
     compile_optimizer.assert_called_once_with(problem, protocol.METHODS["ap_fogdl"])
 
 
-@pytest.mark.slow
 def test_riemann_liouville_approaches_minimum_above_f_min():
     """Near that minimum its direction is mostly the gradient's sign."""
     problem = protocol.PROBLEMS["softmax"]()

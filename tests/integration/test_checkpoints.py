@@ -17,7 +17,10 @@ from tests.support.quadratic import (
 from tests.support.trees import assert_trees_close, get_types, index_tree
 
 # Other tests compile these programs unoptimized, and optimization changes rounding.
-pytestmark = pytest.mark.usefixtures("strict_promotion", "unoptimized")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("strict_promotion", "unoptimized"),
+]
 
 CHECKPOINT_STEP = 7  # Early, while every statistic still changes.
 

@@ -14,7 +14,7 @@ import scipy.special
 from common import bert, checkpoints, docstring_task, gpt2, weight_changes
 from flax import nnx
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 WIDTH = 16
 HEAD_COUNT = 2
@@ -313,7 +313,6 @@ def test_task_is_balanced_and_has_no_duplicate_rows(model_directory, packages):
     np.testing.assert_array_equal(is_second_package, labels)
 
 
-@pytest.mark.slow
 def test_comparison_on_saved_task(run_example, model_directory, packages):
     run_example("--packages", *packages, "--save-task", "task.npz")
     (model_directory / "tokenizer.json").unlink()
@@ -337,7 +336,6 @@ def test_lora_learns(run_example, packages):
     assert parse_table(output)["ap_fogdl_adam()"]["Accuracy"] >= 0.95
 
 
-@pytest.mark.slow
 def test_pretrained_terminal_changes_fewer_weights(run_example, packages):
     output, _ = run_example("--packages", *packages, "--alpha", "0.1", "--steps", "100")
     default, terminal = parse_table(output).values()

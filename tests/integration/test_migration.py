@@ -22,7 +22,7 @@ from tests.support.cases import CASES_BY_NAME
 from tests.support.training import train
 from tests.support.trees import assert_trees_close, get_types
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 LATE_RUNS = [
     "ap_fogdl",
