@@ -30,7 +30,7 @@ class BoundConfig(NamedTuple):
             makes an element grow only linearly.
         growth_share: The limit rises while more than this share of ‖g‖² points away
             from zero, or toward it.
-        growth_rate: The rise of its logarithm per unit of the excess share.
+        growth_rate: Its relative rise in a step, per unit of the excess share.
         radial_weight: The weight of the newest share in its running mean.
         initial_warmup: The first warm-up factor, small enough for trained weights.
         fresh_warmup: That of an untrained matrix whose RMS is σ.

@@ -20,9 +20,9 @@ class SecantConfig(NamedTuple):
             over it is noise.
         max_curvature_ratio: A later change is noise too, if it exceeds this many times
             the largest change per unit of step so far.
-        max_noise: Gradients count as exact while the noise q is below this.
         floor_factor: The noise stays above this many times any such change, since a
             smoothed gradient never again shows all of it.
+        max_noise: Gradients count as exact while the noise q is below this.
         noise_growth: The largest factor by which q rises in one step.
         min_noise: Added to q, so that it can rise from 0.
         reference_decay: The decay of the reference gradient under noise.
@@ -35,8 +35,8 @@ class SecantConfig(NamedTuple):
 
     probe_factor: float = 0.003
     max_curvature_ratio: float = 100.0
-    max_noise: float = 0.05
     floor_factor: float = 100.0
+    max_noise: float = 0.05
     noise_growth: float = 1.1
     min_noise: float = 1e-5
     reference_decay: float = 0.97

@@ -2,7 +2,7 @@
 
 # From a regular expression for a test's name to the cause.
 KNOWN_FAULTS = {
-    r"stays_bounded.*trace_0\.99": (
+    r"(network_stays|pure_noise).*_(adam|muon)-\w+-trace_0\.99": (
         "A momentum with a horizon of 100 steps looks like a distant optimum."
     ),
     r"pure_noise\[ap_fogdl-preceding-scale_by_lion": (
